@@ -1,0 +1,116 @@
+"""Decides which suites run here, and gives each test a process of its own.
+
+Backends register and start once per process. So the pytest process imports torch, touches no
+device, and forks for each test, which is far cheaper than importing torch again.
+"""
+
+import importlib.util
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+
+import pytest
+
+import simulated_cuda
+
+if simulated_cuda.include_dirs():
+    simulated_cuda.load()
+
+import torch
+
+TEST_TIME_LIMIT = 900
+
+
+def _native():
+    import torch_accel_ext
+
+    return hasattr(torch_accel_ext, "_C")
+
+
+def _cuda():
+    return torch.version.cuda and simulated_cuda.include_dirs()
+
+
+# Marker: what its tests need, and whether that is here.
+SUITES = {
+    "native": ("the compiled extension", _native),
+    "cuda": ("a CUDA build of torch and the CUDA headers", _cuda),
+    "xla": ("torch_xla", lambda: importlib.util.find_spec("torch_xla")),
+    "patches": (
+        "the CUDA build of torch 2.16.0 and the CUDA headers",
+        lambda: _cuda() and torch.__version__.startswith("2.16.0"),
+    ),
+    "install": (
+        "a second torch, in the environment whose python OTHER_TORCH_PYTHON names",
+        lambda: "OTHER_TORCH_PYTHON" in os.environ,
+    ),
+    "sanitizers": ("the compiled extension and a CUDA build", lambda: _native() and _cuda()),
+    "hardware": (
+        "a GPU and its vendor's tool",
+        lambda: shutil.which("nvidia-smi") or shutil.which("xpu-smi"),
+    ),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a selected test that cannot run here"
+    )
+
+
+def pytest_configure(config):
+    for name, (needs, _) in SUITES.items():
+        config.addinivalue_line("markers", f"{name}: needs {needs}")
+
+
+def pytest_runtest_setup(item):
+    for name, (needs, available) in SUITES.items():
+        if item.get_closest_marker(name) and not available():
+            pytest.skip(f"needs {needs}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+        report.longrepr = f"--no-skips: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    with tempfile.TemporaryFile("w+", errors="backslashreplace") as report:
+        child = os.fork()
+        if child == 0:
+            status = 1
+            try:
+                signal.alarm(TEST_TIME_LIMIT)
+                pyfuncitem.obj(**arguments)
+                status = 0
+            except BaseException:
+                traceback.print_exc(file=report)
+            finally:
+                for stream in (report, sys.stdout, sys.stderr):
+                    stream.flush()
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        report.seek(0)
+        if status != 0:
+            pytest.fail(report.read() or f"the test's process ended with {status}", pytrace=False)
+    return True
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    """The simulated driver, not yet started, with the cards of simulated_cuda.MACHINE."""
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in simulated_cuda.variables().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SIMULATED_CUDA_LOG", str(tmp_path / "driver-starts"))
+    return simulated_cuda.load()

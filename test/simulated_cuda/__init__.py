@@ -1,0 +1,105 @@
+"""Builds and configures the simulated CUDA driver in driver.cpp.
+
+The driver reads three variables when it starts:
+
+SIMULATED_CUDA_GPUS   the machine's cards, as `variables` writes them
+SIMULATED_CUDA_LOG    a file that gets the process id of each start
+SIMULATED_CUDA_FAULT  hang, slow, crash, noise, no-pci, or an error code for cuInit
+"""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    name: str
+    uuid: str
+    pci: str
+    memory: int = 80 * GIB
+    capability: tuple[int, int] = (9, 0)
+    mig_uuid: str = ""
+
+
+H100 = Gpu("NVIDIA H100 80GB HBM3", "7f57f032-34ab-a064-c37c-7a4f75601cc5", "0000:2a:00.0")
+# This UUID holds a zero byte.
+A100 = Gpu(
+    "NVIDIA A100-SXM4-40GB",
+    "13096139-7ada-8313-ee08-000dd8540fe1",
+    "0000:07:00.0",
+    40 * GIB,
+    (8, 0),
+)
+T4 = Gpu("Tesla T4", "7f5c9c30-f12f-20bf-e14e-d3c4c965af32", "0000:1b:00.0", 16 * GIB, (7, 5))
+MIG_2G, MIG_1G = (
+    dataclasses.replace(H100, name=f"{H100.name} MIG {profile}", mig_uuid=uuid, memory=size * GIB)
+    for profile, uuid, size in [
+        ("2g.20gb", "377e0049-554c-540b-93c6-d0976f8426cb", 20),
+        ("1g.10gb", "f39aa248-6f1b-5769-b119-8d650bb34b27", 10),
+    ]
+)
+# In CUDA's default order. PCI order is A100, T4, H100.
+MACHINE = (H100, A100, T4)
+
+
+def include_dirs() -> list[Path]:
+    """The CUDA headers that NVIDIA's wheels installed, or nothing if some are missing."""
+    spec = importlib.util.find_spec("nvidia")
+    roots = spec.submodule_search_locations if spec else None
+    found = [path for root in roots or () for path in sorted(Path(root).glob("*/include"))]
+    wanted = ("cuda_runtime_api.h", "crt/host_defines.h")
+    holders = [[path for path in found if (path / name).exists()] for name in wanted]
+    return [paths[0] for paths in holders] if all(holders) else []
+
+
+@functools.cache
+def library() -> Path:
+    """Compile the driver, unless the same source was compiled for these headers before."""
+    source = Path(__file__).with_name("driver.cpp")
+    includes = [f"-isystem{path}" for path in include_dirs()]
+    key = hashlib.sha256(source.read_bytes() + repr(includes).encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    folder = cache / "torch_accel_ext" / "simulated_cuda" / key
+    target = folder / "libcuda.so.1"
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        compiler = ["c++", "-std=c++17", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built, nvml = Path(scratch, target.name), Path(scratch, "libnvidia-ml.so.1")
+            # NVML is an empty library of that name, whose symbols come from the other one.
+            for output, inputs in {
+                built: [*includes, source],
+                nvml: ["-Wl,--no-as-needed,-rpath,$ORIGIN", built],
+            }.items():
+                soname = f"-Wl,-soname,{output.name}"
+                subprocess.run([*compiler, soname, *inputs, "-o", output], check=True)
+            nvml.replace(folder / nvml.name)
+            built.replace(target)
+    return target
+
+
+def variables(gpus: Sequence[Gpu] = MACHINE) -> dict[str, str]:
+    """The environment variables that put a new process on a machine with these cards."""
+    rows = [(g.name, g.uuid, g.mig_uuid, g.pci, g.memory, *g.capability) for g in gpus]
+    search = [str(library().parent), os.environ.get("LD_LIBRARY_PATH", "")]
+    return {
+        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library()}".strip(),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search)),
+        "SIMULATED_CUDA_GPUS": "^".join("|".join(map(str, row)) for row in rows),
+    }
+
+
+def load() -> ctypes.CDLL:
+    """Put the driver under this process. The first call must come before `import torch`."""
+    ctypes.CDLL(str(library().with_name("libnvidia-ml.so.1")), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(library()))
