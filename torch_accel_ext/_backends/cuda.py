@@ -1,0 +1,50 @@
+"""NVIDIA GPUs, from the driver."""
+
+from uuid import UUID
+
+from .._native import HAVE_NATIVE, native
+from .._properties import DeviceProperties, canonical_pci_address
+from .._text import clean
+from . import cuda_driver, probe
+from .module import ModuleBackend, read_uuid
+
+_ask_driver = native.describe_cuda_device if HAVE_NATIVE else cuda_driver.describe
+
+
+class CudaBackend(ModuleBackend):
+    def why_empty(self) -> str:
+        reason = cuda_driver.start() or "torch cannot use the driver, which may be too old for it"
+        return f"torch was built with CUDA, but {reason}"
+
+    def describe(self, index: int) -> DeviceProperties:
+        return self._properties(index, _ask_driver(index))
+
+    def survey(self, timeout: float) -> list[DeviceProperties]:
+        return [self._properties(*pair) for pair in enumerate(self._survey(timeout))]
+
+    def survey_count(self, timeout: float) -> int:
+        return len(self._survey(timeout))
+
+    def card_uuids(self, timeout: float) -> list[UUID]:
+        return [UUID(bytes=card) for _, _, card, *_ in self._survey(timeout)]
+
+    def _survey(self, timeout: float) -> list[cuda_driver.Facts]:
+        # torch.cuda.is_available() starts the driver without torch noting it, so ask the driver.
+        count = None if self.was_forked_while_starting() else cuda_driver.count_if_started()
+        if count is None:
+            return list(probe.ask(self.type, ["-S", cuda_driver.__file__], timeout))
+        return [_ask_driver(index) for index in range(count)]
+
+    def _properties(self, index: int, facts: cuda_driver.Facts) -> DeviceProperties:
+        name, own, card, address, memory, major, minor = facts
+        uuid = read_uuid(own)
+        prefix = "MIG" if own != card or b" MIG " in name else "GPU"
+        return DeviceProperties(
+            device=self.device(index),
+            name=clean(name),
+            uuid=uuid,
+            vendor_id=f"{prefix}-{uuid}" if uuid else None,
+            pci_bus_id=canonical_pci_address(clean(address)),
+            total_memory=memory,
+            architecture=f"sm_{major}{minor}",
+        )

@@ -1,0 +1,31 @@
+"""AMD GPUs, which a ROCm build of torch calls "cuda"."""
+
+import re
+
+from .._properties import DeviceProperties
+from .module import ModuleBackend, field, read_uuid
+
+_NO_UUID = b"XX".ljust(16, b"\0")
+
+
+class RocmBackend(ModuleBackend):
+    def why_empty(self) -> str:
+        return "torch was built with ROCm, but there is no driver or no visible device"
+
+    def describe(self, index: int) -> DeviceProperties:
+        found = self.module.get_device_properties(index)
+        uuid = read_uuid(field(found, "uuid", object))
+        if uuid and uuid.bytes == _NO_UUID:
+            uuid = None
+        # The 16 bytes are the ASCII digits that rocminfo prints after "GPU-".
+        is_ascii = uuid and re.fullmatch(rb"[0-9a-fA-F]{16}", uuid.bytes)
+        address = tuple(field(found, f"pci_{part}_id", int) for part in ("domain", "bus", "device"))
+        return DeviceProperties(
+            device=self.device(index),
+            name=found.name,
+            uuid=uuid,
+            vendor_id=f"GPU-{is_ascii[0].decode()}" if is_ascii else None,
+            pci_bus_id=None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address),
+            total_memory=field(found, "total_memory", int),
+            architecture=(field(found, "gcnArchName", str) or "").partition(":")[0] or None,
+        )

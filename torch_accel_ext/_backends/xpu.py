@@ -1,0 +1,16 @@
+"""Intel GPUs."""
+
+import dataclasses
+from uuid import UUID
+
+from .._properties import DeviceProperties
+from .module import ModuleBackend
+
+
+class XpuBackend(ModuleBackend):
+    def describe(self, index: int) -> DeviceProperties:
+        found = super().describe(index)
+        if found.uuid is None:
+            return found
+        # xpu-smi prints the bytes in reverse.
+        return dataclasses.replace(found, vendor_id=str(UUID(bytes=found.uuid.bytes[::-1])))

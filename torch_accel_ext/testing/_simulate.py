@@ -1,0 +1,65 @@
+"""Simulated devices on PrivateUse1. The guard is in csrc/simulated.cpp."""
+
+import sys
+from collections.abc import Iterable
+
+import torch
+
+from .._dispatch import MAX_DEVICES, privateuse1_name
+from .._native import HAVE_NATIVE, native
+from .._properties import DeviceProperties
+from .._queries import register_backend
+from . import _device_module
+
+DEVICE_TYPE = "sim"
+
+
+def simulate(devices: Iterable[str | DeviceProperties]) -> None:
+    """Make simulated devices, "sim:0" and so on, this process's accelerator.
+
+    They are a real PrivateUse1 backend: `torch.accelerator` counts and selects them. They hold no
+    tensors, and training on the CPU goes on as before. torch cannot unregister a backend, so this
+    lasts for the process. Another call replaces the devices and selects device 0.
+
+    Args:
+        devices: A name or the properties of each device. The `device` field is replaced.
+
+    Raises:
+        RuntimeError: Another backend has PrivateUse1, or the compiled extension is missing.
+    """
+    if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
+        raise TypeError(f"devices must be a list of names or DeviceProperties, not {devices!r}")
+    described = [_describe(device) for device in devices]
+    if len(described) > MAX_DEVICES:
+        raise ValueError(f"torch allows at most {MAX_DEVICES} devices, not {len(described)}")
+    if not HAVE_NATIVE:
+        raise RuntimeError(
+            "simulate() needs the compiled extension: run `torch-accel-ext build`, "
+            "and leave TORCH_ACCEL_EXT_NATIVE unset"
+        )
+    is_first = sys.modules.get(f"torch.{DEVICE_TYPE}") is not _device_module
+    if is_first and privateuse1_name() != "privateuseone":
+        raise RuntimeError(f"cannot simulate devices: {privateuse1_name()!r} has taken PrivateUse1")
+    native.simulate_devices(len(described))
+    if is_first:
+        _introduce_to_torch()
+    register_backend(DEVICE_TYPE, described.__getitem__, count=described.__len__)
+
+
+def _describe(device: object) -> DeviceProperties:
+    if isinstance(device, str):
+        device = DeviceProperties(torch.device("meta"), device)
+    if not isinstance(device, DeviceProperties):
+        raise TypeError(f"a simulated device must be a name or DeviceProperties, not {device!r}")
+    if not (device.name.strip() or device.architecture):
+        raise ValueError(f"a simulated device needs a name, not {device.name!r}")
+    return device
+
+
+def _introduce_to_torch() -> None:
+    torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+    torch._register_device_module(DEVICE_TYPE, _device_module)
+    torch.get_device_module.cache_clear()  # It remembers the accelerator from before.
+    if torch.distributed.is_available():
+        # For init_process_group() without a backend, which asks the accelerator for its default.
+        torch.distributed.Backend.default_device_backend_map[DEVICE_TYPE] = "gloo"
