@@ -1,0 +1,1 @@
+"""Turns patches/ into commits and back. patches/README.md describes the commands."""

@@ -1,0 +1,49 @@
+"""Turns the patch series into commits in a scratch tree, and back."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tools.commands import ToolError
+from tools.patch_series import base, series
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.patch_series", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in {
+        "base": "make a git repository of the files that the series changes, unpatched",
+        "import": "make the base, and apply the series to it with git am",
+        "export": f"replace the series by the commits after the tree's tag {base.TAG!r}",
+    }.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("tree", type=Path, help="the scratch tree")
+        command.add_argument(
+            "--patches", type=Path, default=series.FOLDER, help="the series (default: patches/)"
+        )
+        if name != "export":
+            command.add_argument(
+                "--also",
+                action="append",
+                default=[],
+                metavar="FILE",
+                help="one more PyTorch file to put in the base",
+            )
+            command.add_argument(
+                "--checkout", type=Path, help="copy the files from this PyTorch checkout"
+            )
+    options = parser.parse_args()
+    try:
+        if options.command == "export":
+            print(*series.export(options.tree, options.patches), sep="\n")
+            return
+        files = {*series.changed_files(options.patches), *options.also}
+        base.create(options.tree, files, options.checkout)
+        if options.command == "import":
+            series.apply(options.tree, options.patches)
+    except (ToolError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
