@@ -1,6 +1,7 @@
 """Ask what hardware a PyTorch program runs on, whatever the backend."""
 
 from . import testing
+from ._audit import AuditReport, Finding, audit
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._listing import find_device, list_devices
 from ._properties import DeviceProperties
@@ -16,9 +17,12 @@ from ._queries import (
 )
 
 __all__ = [
+    "AuditReport",
     "DeviceProperties",
+    "Finding",
     "NoAcceleratorError",
     "UnsupportedBackendError",
+    "audit",
     "current_accelerator",
     "current_device_name",
     "find_device",

@@ -103,3 +103,14 @@ def load() -> ctypes.CDLL:
     """Put the driver under this process. The first call must come before `import torch`."""
     ctypes.CDLL(str(library().with_name("libnvidia-ml.so.1")), ctypes.RTLD_GLOBAL)
     return ctypes.CDLL(str(library()))
+
+
+def plug_in(*gpus: Gpu) -> None:
+    """Change the cards of this process's machine. The driver must not have started."""
+    os.environ["SIMULATED_CUDA_GPUS"] = variables(gpus)["SIMULATED_CUDA_GPUS"]
+
+
+def starts() -> list[int]:
+    """The id of each process that has started the driver."""
+    log = Path(os.environ["SIMULATED_CUDA_LOG"])
+    return [int(pid) for pid in log.read_text().split()] if log.exists() else []

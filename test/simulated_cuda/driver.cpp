@@ -322,6 +322,21 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* out) {
   *out = cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
+#if CUDART_VERSION >= 13000 // CUDA 12 gives it another name and signature.
+cudaError_t cudaStreamGetCaptureInfo(
+    cudaStream_t stream,
+    cudaStreamCaptureStatus* out,
+    unsigned long long*,
+    cudaGraph_t*,
+    const cudaGraphNode_t**,
+    const cudaGraphEdgeData**,
+    size_t*) {
+  return cudaStreamIsCapturing(stream, out);
+}
+#endif
+cudaError_t cudaDeviceSynchronize() {
+  return cudaSetDevice(current); // It creates a context too.
+}
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
   *greatest = -3;

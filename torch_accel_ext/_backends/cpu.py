@@ -34,4 +34,5 @@ def _model_name() -> str:
         if match := re.search(r"^model name[ \t]*:(.*)", text, re.MULTILINE):
             return match[1]
     # macOS and most Arm kernels have no such line. Newer versions of torch know the name there.
-    return str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", ""))
+    get_capabilities = getattr(torch.cpu, "get_capabilities", None)
+    return str(get_capabilities().get("cpu_name", "")) if get_capabilities else ""

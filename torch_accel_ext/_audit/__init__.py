@@ -1,0 +1,117 @@
+"""A hardware audit of a distributed job."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from typing import TYPE_CHECKING
+
+from .._child import check_timeout
+from .._dispatch import split
+from .._queries import Device
+from .._text import shorten
+from .deadline import Deadline
+from .exchange import Exchange, Judge
+from .job import Job, locate
+from .judge import judge
+from .record import Record, describe_rank
+from .report import AuditReport, Finding
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+__all__ = ["AuditReport", "Finding", "audit"]
+
+
+def audit(
+    *,
+    device: Device = None,
+    store: Store | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    timeout: float = 60.0,
+    require_name: str | re.Pattern[str] | None = None,
+    allow_shared: bool = False,
+) -> AuditReport:
+    """Compare the hardware of all ranks. Every rank calls this, and all get the same verdict.
+
+    Records go through a c10d store, never a collective, so this works before NCCL starts and with
+    any backend. In a lone process it reports that process. It starts the device's runtime.
+
+    Args:
+        device: The device to describe; by default this thread's current one.
+        store: By default that of the default process group, else torchrun's.
+        rank: By default from the default process group, else from `RANK`.
+        world_size: By default from the default process group, else from `WORLD_SIZE`.
+        timeout: Seconds for the whole call. The last tenth, at least 1 s, is for agreeing on the
+            verdict, so a timeout under 10 s can be passed by up to a second.
+        require_name: A regular expression to search for in each device's name. Rank 0's counts.
+        allow_shared: Make `shared_device` a warning. Rank 0's counts.
+    """
+    check_timeout(timeout)
+    deadline = Deadline(timeout)
+    pattern = _compile(require_name)
+    if not isinstance(allow_shared, bool):
+        raise TypeError(f"allow_shared must be a bool, not {allow_shared!r}")
+    if device is not None:
+        split(device)  # A malformed argument is the caller's mistake, not a finding.
+    job = locate(store, rank, world_size)
+    own = describe_rank(job.rank, device)
+    verdict_on = functools.partial(
+        judge, world_size=job.world_size, require_name=pattern, allow_shared=allow_shared
+    )
+    if job.connect is None:
+        return verdict_on({0: own})
+    deadline.keep_closing_time()
+    return _exchange_in_time(job, own, verdict_on, deadline)
+
+
+def _compile(require_name: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
+    if require_name is None:
+        return None
+    if not isinstance(getattr(require_name, "pattern", require_name), str):
+        raise TypeError(f"require_name must be a regular expression, not {require_name!r}")
+    try:
+        return re.compile(require_name)
+    except re.error as error:
+        raise ValueError(f"require_name {require_name!r} is malformed: {error}") from None
+
+
+def _exchange_in_time(job: Job, own: Record, verdict_on: Judge, deadline: Deadline) -> AuditReport:
+    """Talk to the store from a thread, as a call to a frozen store ignores every timeout."""
+    results: list[AuditReport | Exception] = []
+
+    def take_part() -> None:
+        assert job.connect is not None
+        try:
+            exchange = Exchange(job.connect(deadline), job.rank, job.world_size, deadline)
+            results.append(exchange.agree(own, verdict_on))
+            exchange.leave()
+        except Exception as error:
+            results.append(error)
+
+    thread = threading.Thread(target=take_part, name="torch_accel_ext.audit", daemon=True)
+    thread.start()
+    try:
+        thread.join(deadline.left())
+    finally:
+        deadline.expire()
+        thread.join(0.1)
+    result = results[0] if results else TimeoutError("no answer within the timeout")
+    if isinstance(result, AuditReport):
+        return result
+    if not isinstance(result, OSError | RuntimeError | ValueError):
+        raise result
+    return _unreachable(job, own, result)
+
+
+def _unreachable(job: Job, own: Record, error: Exception) -> AuditReport:
+    if job.is_hosted_by_rank_0 and job.rank != 0:
+        absent: tuple[int, ...] = (0,)
+    else:
+        absent = tuple(rank for rank in range(job.world_size) if rank != job.rank)
+    cause = shorten(str(error).partition("\n")[0], 200)
+    message = f"{job.store_name} could not be reached: {cause}"
+    finding = Finding("missing_rank", "error", absent, message)
+    return AuditReport(job.world_size, [finding], records=[own] * (job.rank == 0))

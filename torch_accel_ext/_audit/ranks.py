@@ -1,0 +1,31 @@
+"""Sets of ranks as ranges, such as "0-3,8"."""
+
+from collections.abc import Iterable, Sequence
+
+
+def _ranges(ranks: Iterable[int]) -> list[str]:
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+
+
+def pack(ranks: Iterable[int]) -> str:
+    return ",".join(_ranges(ranks))
+
+
+def unpack(text: str, world_size: int) -> tuple[int, ...]:
+    bounds = (part.split("-") for part in text.split(",") if part)
+    return tuple(r for b in bounds for r in range(int(b[0]), min(int(b[-1]) + 1, world_size)))
+
+
+def phrase(ranks: Sequence[int]) -> str:
+    """For a person: "rank 3" or "ranks 0-2,5", cut short where the ranges are many."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    ranges = _ranges(ranks)
+    rest = f",... ({len(ranks)} in all)" if len(ranges) > 4 else ""
+    return f"ranks {','.join(ranges[:4])}{rest}"

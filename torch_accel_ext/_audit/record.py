@@ -1,0 +1,109 @@
+"""What one rank says of itself. docs/audit.md describes the format."""
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from .._errors import NoAcceleratorError
+from .._queries import Device, get_device_properties
+from .._text import shorten
+
+Record: TypeAlias = dict[str, Any]
+
+MASKS = (
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "HABANA_VISIBLE_MODULES",
+    "HIP_VISIBLE_DEVICES",
+    "MUSA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "ONEAPI_DEVICE_SELECTOR",
+    "ROCR_VISIBLE_DEVICES",
+    "TPU_VISIBLE_CHIPS",
+    "ZE_AFFINITY_MASK",
+)
+
+_NONE = type(None)
+_FIELDS = {
+    "rank": (int,),
+    "local_rank": (int, _NONE),
+    "host": (str,),
+    "pid": (int,),
+    "status": (str,),
+    "error": (str, _NONE),
+    "device": (dict, _NONE),
+    "device_passed": (bool,),
+    "torch_version": (str,),
+    "runtime_version": (str, _NONE),
+    "masks": (dict,),
+}
+_DEVICE_FIELDS = {
+    "device": (str,),
+    "name": (str,),
+    "uuid": (str, _NONE),
+    "vendor_id": (str, _NONE),
+    "pci_bus_id": (str, _NONE),
+    "total_memory": (int, _NONE),
+}
+
+
+def local_rank() -> int | None:
+    text = os.environ.get("LOCAL_RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
+def describe_rank(rank: int, device: Device) -> Record:
+    """Never raises for a device's sake: the other ranks are waiting for this record."""
+    properties, status, message = None, "ok", None
+    try:
+        properties = get_device_properties(device).to_dict()
+    except NoAcceleratorError as error:
+        status, message = "no_accelerator", shorten(error, 500)
+    except Exception as error:
+        status, message = "failed", shorten(f"{type(error).__name__}: {error}", 500)
+    return {
+        "rank": rank,
+        "local_rank": local_rank(),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "status": status,
+        "error": message,
+        "device": properties,
+        "device_passed": device is not None,
+        "torch_version": str(torch.__version__),
+        "runtime_version": _runtime_version(),
+        "masks": {name: os.environ[name] for name in MASKS if name in os.environ},
+    }
+
+
+def _runtime_version() -> str | None:
+    versions = {name: getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu")}
+    versions["torch_xla"] = getattr(sys.modules.get("torch_xla"), "__version__", None)
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version) or None
+
+
+def decode(rank: int, raw: bytes) -> Record | None:
+    """The record that a rank stored, or None if it is malformed."""
+    try:
+        record = json.loads(raw)
+    except (ValueError, RecursionError):
+        return None
+    if not _has(record, _FIELDS) or record["rank"] != rank:
+        return None
+    if record["status"] == "ok":
+        is_sound = _has(record["device"], _DEVICE_FIELDS)
+    else:
+        is_sound = record["status"] in ("no_accelerator", "failed") and record["device"] is None
+    return record if is_sound else None
+
+
+def _has(value: object, fields: Mapping[str, tuple[type, ...]]) -> bool:
+    return isinstance(value, dict) and all(
+        type(value.get(name, ...)) in types for name, types in fields.items()
+    )

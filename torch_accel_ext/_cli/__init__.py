@@ -1,0 +1,115 @@
+"""The command line. Exit status 0 is fine, 1 is a finding or a failure, 2 is a wrong call."""
+
+import argparse
+import importlib
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .. import testing
+from .._child import check_timeout
+from .._text import printable
+from . import auditing, building, listing, verifying
+from .output import notice
+
+_COMMANDS = {
+    "list": (listing.run, "list the accelerator's devices (the default)"),
+    "verify": (verifying.run, "compare names and identities with nvidia-smi or xpu-smi"),
+    "audit": (auditing.run, "compare the hardware of a job's ranks; run it under torchrun"),
+    "build": (building.run, "compile the extension ahead of time"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def _seconds(text: str) -> float:
+    try:
+        check_timeout(float(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return float(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
+def _add_common_options(parser: argparse.ArgumentParser, place: str) -> None:
+    """These may stand before and after the command, so each place has attributes of its own."""
+    parser.add_argument("--json", dest=f"json_{place}", action="store_true", help="print JSON")
+    for flag, metavar, text in [
+        ("import", "MODULE", "import a plug-in first, such as torch_xla; repeatable"),
+        ("simulate", "NAME", "use a simulated device with this name; repeatable"),
+    ]:
+        parser.add_argument(
+            f"--{flag}", dest=f"{flag}_{place}", action="append", metavar=metavar, help=text
+        )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="torch-accel-ext", description="Show and check PyTorch's hardware.", allow_abbrev=False
+    )
+    _add_common_options(parser, "before")
+    parser.set_defaults(command="list", timeout=60.0)
+    subparsers = parser.add_subparsers(dest="command")
+    commands = {
+        name: subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, (_, text) in _COMMANDS.items()
+    }
+    for name in ("list", "verify", "audit"):
+        _add_common_options(commands[name], "after")
+        commands[name].add_argument(
+            "--timeout", type=_seconds, default=60.0, metavar="SECONDS", help="default: 60"
+        )
+    add = commands["audit"].add_argument
+    add("--output", type=Path, metavar="FILE", help="write the JSON report here too, atomically")
+    add("--require-name", type=_pattern, metavar="REGEX", help="what each name must contain")
+    add("--allow-shared", action="store_true", help="only warn of ranks that share a device")
+    commands["build"].add_argument(
+        "--in-package", action="store_true", help="put the binary where every user finds it"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    parser = _parser()
+    options = parser.parse_args(argv)
+
+    def both(name: str) -> list[str]:
+        return (vars(options)[f"{name}_before"] or []) + (vars(options).get(f"{name}_after") or [])
+
+    options.json = options.json_before or vars(options).get("json_after", False)
+    options.simulated = bool(both("simulate"))
+    try:
+        for module in both("import"):
+            try:
+                importlib.import_module(module)
+            except (ImportError, ValueError, TypeError) as error:
+                parser.error(f"cannot import {module!r}: {error}")
+        if options.simulated:
+            try:
+                testing.simulate(both("simulate"))
+            except ValueError as error:
+                parser.error(str(error))
+        status = _COMMANDS[options.command or "list"][0](options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (RuntimeError, OSError, ValueError) as error:
+        notice(f"error: {error}")
+        return 1
+    return status

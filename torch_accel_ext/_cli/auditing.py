@@ -1,0 +1,74 @@
+"""The `audit` command, which torchrun starts once for each rank."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import uuid
+from pathlib import Path
+
+from .. import audit, get_device_properties, list_devices
+from .._audit.job import locate
+from .._audit.record import local_rank
+from .output import SIMULATED, notice, print_json
+
+_SECONDS_TO_FINISH = 5
+
+
+def run(options: argparse.Namespace) -> int:
+    is_rank_0 = locate(None, None, None).rank == 0
+    if is_rank_0:
+        # torchrun ends all ranks as soon as one exits with 1. The report must get out first.
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SECONDS_TO_FINISH))
+    report = audit(
+        device=_own_device(),
+        timeout=options.timeout,
+        require_name=options.require_name,
+        allow_shared=options.allow_shared,
+    )
+    status = 0 if report.ok else 1
+    if not is_rank_0:
+        # Where rank 0 is out of reach, nobody else would say why this rank fails.
+        for finding in report.findings:
+            if finding.kind == "missing_rank" and 0 in finding.ranks:
+                notice(f"error missing_rank: {finding.message}")
+        return status
+    document = {**report.to_dict(), "simulated": options.simulated}
+    if options.output:
+        try:
+            _write_atomically(options.output, json.dumps(document, indent=2) + "\n")
+        except OSError as error:
+            notice(f"error: cannot write {options.output}: {error.strerror}")
+            status = 1
+    if options.json:
+        print_json(document)
+    else:
+        print(f"{report}\n{SIMULATED}" if options.simulated else report)
+    return status
+
+
+def _own_device() -> int | None:
+    """The device of the local rank, or the only visible one."""
+    # A failure here recurs inside audit(), which tells the other ranks of it.
+    with contextlib.suppress(Exception):
+        get_device_properties()  # Starts the runtime, so that the list needs no child process.
+        if len(list_devices()) == 1:
+            return 0
+    return local_rank()
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+        path.write_text(text, "utf-8")
+        return
+    target = Path(os.path.realpath(path))
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(scratch, "x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,24 @@
+"""Results go to stdout and notices to stderr, both free of control characters."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from .._text import printable
+
+SIMULATED = "These devices are simulated."
+
+
+def notice(text: str) -> None:
+    sys.stderr.write(f"torch-accel-ext: {printable(text)}\n")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
+    print(tabulate(cells, headers, disable_numparse=True))
