@@ -1,0 +1,43 @@
+// Adds the series' C++ to a stock wheel. The headers are the patched ones, and
+// each .inc file holds the lines that the series adds to a .cpp file.
+
+// Under its own name the guard would get the stock vtable, from libc10_cuda.
+#define CUDAGuardImpl PatchedCUDAGuardImpl
+#include <c10/cuda/impl/CUDAGuardImpl.h>
+#undef CUDAGuardImpl
+
+#include <ATen/DeviceAccelerator.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
+namespace py = pybind11;
+using c10::cuda::impl::PatchedCUDAGuardImpl;
+
+namespace {
+
+const c10::impl::DeviceGuardImplInterface* stockGuard = nullptr;
+
+void install() {
+  stockGuard = c10::impl::getDeviceGuardImpl(c10::kCUDA);
+  c10::impl::registerDeviceGuard(c10::kCUDA, new PatchedCUDAGuardImpl());
+
+  auto m = py::module::import("torch._C");
+#include "accelerator_bindings.inc"
+
+  py::reinterpret_borrow<py::class_<CUuuid>>(m.attr("_CUuuid"))
+#include "uuid_methods.inc"
+      ;
+}
+
+} // namespace
+
+// The guard's one member that its header does not define.
+uint64_t PatchedCUDAGuardImpl::getStreamCaptureId(
+    const c10::Stream& stream) const {
+  return stockGuard->getStreamCaptureId(stream);
+}
+
+PYBIND11_MODULE(series_bindings, m) {
+  m.def("install", install);
+}

@@ -1,0 +1,111 @@
+"""Lays a patched tree over the stock wheel, which it leaves untouched."""
+
+import os
+import sys
+import sysconfig
+import textwrap
+from pathlib import Path
+
+import simulated_cuda
+from helpers import run, run_python
+from tools.commands import git
+from tools.compiler import compile_cxx
+from tools.patch_series import base, series, wheel
+
+HERE = Path(__file__).parent
+
+# Registers a build of plug_in.cpp as a vendor would.
+LOAD_PLUG_IN = """
+        import types
+
+        plug_in = ctypes.CDLL("{library}")
+        torch.utils.rename_privateuse1_backend("acme")
+        plug_in.plugInRegister(b"acme")
+        module = types.ModuleType("torch.acme")
+        module.is_available = lambda: True
+        module.device_count = lambda: 2
+        module.get_device_name = lambda index: f"Module's name {{index}}"
+        torch._register_device_module("acme", module)
+"""
+
+
+def shared_library(source, output, *flags, **options):
+    cuda = [f"-isystem{path}" for path in simulated_cuda.include_dirs()]
+    arguments = ["-shared", HERE / source, *cuda, *flags, "-o", output]
+    compile_cxx(*arguments, torch=wheel.package(), **options)
+    return output
+
+
+def changed_files(tree):
+    return git(tree, "diff", "--name-only", base.TAG).splitlines()
+
+
+class PatchedTorch:
+    """A `torch` package of links to the wheel's files, but for those that the series changes.
+
+    Importing it loads bindings.cpp, as it would load a device plug-in.
+    """
+
+    def __init__(self, tree, folder):
+        self.tree, self.folder = tree, folder
+        places = {wheel.location(path): tree / path for path in changed_files(tree)}
+        _mirror(wheel.package(), folder / "torch", {Path(k): v for k, v in places.items() if k})
+
+        for name, path in {
+            "accelerator_bindings.inc": "torch/csrc/DeviceAccelerator.cpp",
+            "uuid_methods.inc": "torch/csrc/cuda/Module.cpp",
+        }.items():
+            (folder / name).write_text("".join(series.added_lines(path)))
+        shared_library(
+            "bindings.cpp",
+            folder / "series_bindings.so",
+            "-fvisibility=hidden",
+            f"-I{folder}",
+            f"-isystem{sysconfig.get_path('include')}",
+            patched=tree,
+            libraries=["c10", "c10_cuda", "torch_cpu", "torch_python"],
+        )
+        metadata = folder / "series_bindings-0.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text("Name: series_bindings\nVersion: 0\n")
+        (metadata / "entry_points.txt").write_text(
+            "[torch.backends]\nseries_bindings = series_bindings:install\n"
+        )
+
+    def variables(self, gpus=simulated_cuda.MACHINE):
+        search = [str(self.folder), os.environ.get("PYTHONPATH")]
+        return {
+            **simulated_cuda.variables(gpus),
+            "PYTHONPATH": os.pathsep.join(filter(None, search)),
+            "CUDA_VISIBLE_DEVICES": None,
+            "CUDA_DEVICE_ORDER": None,
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": None,
+            # PyTorch's test runner wants more packages when this is set.
+            "CI": None,
+        }
+
+    def run_python(self, code, gpus=simulated_cuda.MACHINE, env=None):
+        """Run code that finds `torch`, `pytest` and the simulated `driver` imported."""
+        prelude = "import ctypes, pytest, torch; driver = ctypes.CDLL('libcuda.so.1')\n"
+        return run_python(prelude + textwrap.dedent(code), env=self.variables(gpus) | (env or {}))
+
+    def run_upstream_tests(self, *options, gpus=simulated_cuda.MACHINE, env=None, status=0):
+        """Run the Python tests that the series adds, and return their report."""
+        command = [sys.executable, self.tree / "test/test_accelerator.py", "-v", *options]
+        return run(*command, env=self.variables(gpus) | (env or {}), status=status).stderr
+
+
+def _mirror(original, copy, replacements):
+    """Link `copy` to `original`, with real folders only on the way to a replaced file."""
+    if not replacements or Path() in replacements:
+        copy.symlink_to(replacements.get(Path(), original))
+        return
+    copy.mkdir()
+    for entry in original.iterdir():
+        if entry.name != "__pycache__":
+            inside = {
+                place.relative_to(entry.name): source
+                for place, source in replacements.items()
+                if place.parts[0] == entry.name
+            }
+            _mirror(entry, copy / entry.name, inside)

@@ -1,0 +1,150 @@
+"""Applies, imports and exports the series."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, run
+from tools.commands import git
+from tools.patch_series import base, diffs, series
+
+pytestmark = pytest.mark.patches
+
+BINDINGS = "torch/csrc/DeviceAccelerator.cpp"
+
+
+def tool(*arguments, **options):
+    return run(sys.executable, "-m", "tools.patch_series", *arguments, cwd=ROOT, **options)
+
+
+def contents(folder):
+    return {patch.name: patch.read_bytes() for patch in series.patches(folder)}
+
+
+def apply_checking_each_hunk(tree):
+    for patch in series.patches():
+        for diff in diffs.parse(patch.read_text())[1]:
+            for hunk in [] if diff.is_new else diff.hunks:
+                places = hunk.places((tree / diff.path).read_text())
+                assert places == 1, f"{patch.name} fits {places} places in {diff.path}:\n{hunk}"
+        git(tree, "am", patch)
+
+
+def edit(tree, path, old, new):
+    text = (tree / path).read_text()
+    assert old in text
+    (tree / path).write_text(text.replace(old, new, 1))
+
+
+def commit(tree, subject):
+    git(tree, "commit", "--all", "--author=test <test@invalid>", "-m", subject)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """A copy of the series that a test may change."""
+    return shutil.copytree(series.FOLDER, tmp_path / "patches")
+
+
+def test_the_series_applies_with_plain_git_am(tmp_path):
+    checkout = os.environ.get("PYTORCH_SRC")
+    tool("base", tmp_path, *(["--checkout", Path(checkout).absolute()] if checkout else []))
+    apply_checking_each_hunk(tmp_path)
+    assert int(git(tmp_path, "rev-list", "--count", f"{base.TAG}..")) == len(series.patches()) < 10
+    git(tmp_path, "diff", "--check", base.TAG)
+
+
+def test_a_checkout_is_copied_and_may_differ_around_the_known_lines(tmp_path):
+    checkout, tree = tmp_path / "checkout", tmp_path / "tree"
+    tool("base", checkout)
+    for path, known in base.APPROXIMATE.items():
+        known = known | {"    uuid: str"}  # The one line that the series removes.
+        lines = (checkout / path).read_text().splitlines()
+        moved = ["moved"] * 50 + [line if line in known else "changed" for line in lines]
+        (checkout / path).write_text("\n".join([*moved, ""]))
+    commit(checkout, "Drift")
+    tool("base", tree, "--checkout", checkout)
+    apply_checking_each_hunk(tree)
+    assert (tree / BINDINGS).read_text().startswith("moved\n")
+    assert not git(checkout, "status", "--short")
+
+
+def test_a_checkout_with_an_anchor_twice_is_caught(tmp_path):
+    tool("base", tmp_path)
+    [anchor] = base.APPROXIMATE[BINDINGS]
+    edit(tmp_path, BINDINGS, anchor, f"{anchor}\n{anchor}")
+    commit(tmp_path, "Drift")
+    with pytest.raises(AssertionError, match=f"fits 2 places in {BINDINGS}"):
+        apply_checking_each_hunk(tmp_path)
+
+
+def test_exporting_an_unchanged_series_changes_no_byte(tmp_path):
+    (tmp_path / ".gitconfig").write_text("[diff]\ncontext = 7\nnoprefix = true\n")
+    tool("import", tmp_path / "tree", env={"HOME": tmp_path, "XDG_CACHE_HOME": cache_home()})
+    tool("export", tmp_path / "tree", "--patches", tmp_path / "out", env={"HOME": tmp_path})
+    assert contents(tmp_path / "out") == contents(series.FOLDER)
+
+
+def cache_home():
+    return os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+
+
+def test_export_follows_the_commits(tmp_path, copy):
+    tree = tmp_path / "tree"
+    tool("import", tree, "--also", "c10/core/Device.h")
+    git(tree, "reset", "--hard", "HEAD~")
+    edit(tree, "c10/core/Device.h", "namespace c10 {\n", "// A remark.\nnamespace c10 {\n")
+    commit(tree, "Add a remark")
+    tool("export", tree, "--patches", copy)
+    *kept, last = contents(copy).items()
+    assert kept == list(contents(series.FOLDER).items())[:-1]
+    assert last[0].endswith("-Add-a-remark.patch")
+    assert (copy / "README.md").exists()
+    tool("import", tmp_path / "again", "--patches", copy)
+    assert "// A remark." in (tmp_path / "again/c10/core/Device.h").read_text()
+
+
+def test_export_refuses_what_is_unfit_and_keeps_the_series(tmp_path, copy):
+    tree = tmp_path / "tree"
+    tool("import", tree)
+
+    def refusal():
+        message = tool("export", tree, "--patches", copy, status=1).stderr
+        assert contents(copy) == contents(series.FOLDER)
+        return message
+
+    edit(tree, BINDINGS, "    impl.exchangeStream(stream);\n", "")
+    assert "not committed" in refusal()
+    commit(tree, "Lean on a line of 2.6.0")
+    assert "must come right before a line that APPROXIMATE" in refusal()
+
+    git(tree, "reset", "--hard", "HEAD~")
+    header = "c10/core/impl/FakeGuardImpl.h"
+    edit(tree, header, "namespace c10::impl {\n", "namespace c10::impl {\n" + "// Same.\n" * 20)
+    commit(tree, "Repeat a line")
+    edit(tree, header, "// Same.\n" * 10, "// Same.\n" * 10 + "// Other.\n")
+    commit(tree, "Add a line among equal ones")
+    assert "git could misplace it" in refusal()
+
+    git(tree, "reset", "--hard", base.TAG)
+    assert "has no commits" in refusal()
+
+
+def test_wrong_calls_name_their_cause(tmp_path):
+    (tmp_path / "work").write_text("precious")
+    new = tmp_path / "new"
+    for arguments, cause in [
+        (["import", tmp_path], "is not empty"),
+        (["export", tmp_path], "not a tree that the import command made"),
+        (["import", new, "--patches", tmp_path], "holds no patches"),
+        (["base", new, "--checkout", tmp_path], "is not a checkout of PyTorch"),
+        (["base", new, "--also", "c10/core/Device.cpp"], "the wheel has no c10/core/Device.cpp"),
+        (["base", new, "--also", "../outside.h"], "not a path within PyTorch's tree"),
+    ]:
+        message = tool(*arguments, status=1).stderr
+        assert cause in message
+        assert "Traceback" not in message
+    assert [path.name for path in tmp_path.iterdir()] == ["work"]

@@ -1,0 +1,55 @@
+"""Builds torch_accel_ext against the patched headers, and sees whose names it gives."""
+
+import pytest
+
+import simulated_cuda
+
+from .overlay import LOAD_PLUG_IN, shared_library
+
+pytestmark = pytest.mark.patches
+
+
+@pytest.fixture(scope="module")
+def variables(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("extensions")
+    return {"TORCH_EXTENSIONS_DIR": cache, "TORCH_ACCEL_EXT_NATIVE": "require", "CXXFLAGS": "-O0"}
+
+
+def test_names_come_from_the_cuda_guard(patched, variables, tmp_path):
+    numbering = shared_library("numbered_names.cpp", tmp_path / "numbering.so", libraries=[])
+    preload = f"{numbering} {simulated_cuda.variables()['LD_PRELOAD']}"
+    patched.run_python(
+        """
+        import torch_accel_ext as accel
+
+        for index in (2, 0, 1):
+            torch.accelerator.set_device_index(index)
+            name = accel.current_device_name()
+            # Only the guard has this number: torch.cuda has another, and the driver API none.
+            assert " #" in name
+            assert name == torch.accelerator.current_device_name()
+            assert name != torch.cuda.get_device_name()
+            assert name == accel.get_device_properties(index).name
+        """,
+        env=variables | {"LD_PRELOAD": preload},
+    )
+
+
+@pytest.mark.parametrize("build", ["built before", "implements"])
+def test_a_plug_ins_guard_is_never_asked(patched, plug_ins, variables, build):
+    patched.run_python(
+        LOAD_PLUG_IN.format(library=plug_ins[build])
+        + """
+        import torch_accel_ext as accel
+
+        torch.accelerator.set_device_index(1)
+        assert accel.current_device_name() == "Module's name 1"
+        assert accel.get_device_name("acme:0") == "Module's name 0"
+        assert accel.get_device_uuid() is None
+
+        plug_in.plugInRegister(b"xla")
+        assert not accel._C.guard_device_name(torch.device("xla:0"))
+        assert plug_in.plugInIdentityCalls() == 0
+        """,
+        env=variables,
+    )

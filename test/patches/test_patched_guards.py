@@ -1,0 +1,103 @@
+"""Compiles guards other than CUDA's against the patched headers."""
+
+import importlib.metadata
+
+import pytest
+
+from helpers import run
+from tools.compiler import compile_cxx
+from tools.patch_series import wheel
+
+from .overlay import LOAD_PLUG_IN
+
+pytestmark = pytest.mark.patches
+
+
+def test_the_c10_tests_that_the_series_adds_pass(tree, tmp_path):
+    source, program = tree / "c10/test/core/impl/DeviceIdentity_test.cpp", tmp_path / "test"
+    libraries = ["c10", "gtest", "gtest_main"]
+    compile_cxx(source, "-o", program, torch=wheel.package(), patched=tree, libraries=libraries)
+    assert "[  PASSED  ] 4 tests." in run(program).stdout
+
+
+def compile_guard(tree, folder, guard, header, missing_headers, *flags):
+    """Compile a guard, and check that it has both methods itself."""
+    for name, text in missing_headers.items():
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text(text)
+    # A method that the guard only inherited would be a member of the interface.
+    (folder / "guard.cpp").write_text(f"""
+        #include <{header}>
+        template <typename Result>
+        void own(Result ({guard}::*)(c10::Device) const) {{}}
+        auto check() {{
+          own(&{guard}::getDeviceName);
+          own(&{guard}::getDeviceUuid);
+          return {guard}();
+        }}
+    """)
+    arguments = [folder / "guard.cpp", f"-I{folder}", *flags]
+    compile_cxx(*arguments, torch=wheel.package(), patched=tree, libraries=[])
+
+
+def test_the_xpu_guard_compiles_against_sycl(tree, tmp_path):
+    files = importlib.metadata.files("intel-sycl-rt")
+    sycl = next(file for file in files if file.match("include/sycl/sycl.hpp")).locate().parents[1]
+    compile_guard(
+        *(tree, tmp_path, "c10::xpu::impl::XPUGuardImpl", "c10/xpu/impl/XPUGuardImpl.h"),
+        {"c10/xpu/impl/xpu_cmake_macros.h": ""},  # An XPU build generates it, for Windows' sake.
+        *("-c", "-o", tmp_path / "guard.o", f"-isystem{sycl}"),
+        *("-DSYCL_COMPILER_VERSION=20260200", "-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING"),
+    )
+
+
+def test_the_mps_guard_type_checks_without_apples_headers(tree, tmp_path):
+    compile_guard(
+        *(tree, tmp_path, "at::mps::MPSGuardImpl", "ATen/mps/MPSGuardImpl.h"),
+        {"sys/_types/_size_t.h": "", "dispatch/dispatch.h": "using dispatch_queue_t = void*;"},
+        *("-fsyntax-only", "-include", "condition_variable"),  # libc++ includes it in passing.
+    )
+
+
+def test_a_guard_without_the_methods_compiles_and_its_error_names_it(patched, plug_ins):
+    patched.run_python(
+        LOAD_PLUG_IN.format(library=plug_ins["rebuilt"])
+        + """
+        for query, subject in [
+            (torch.accelerator.current_device_name, "names"),
+            (torch.accelerator.get_device_name, "names"),
+            (torch.accelerator.get_device_uuid, "UUIDs"),
+        ]:
+            message = f"Backend 'acme' doesn't support getting device {subject}"
+            with pytest.raises(NotImplementedError, match=message):
+                query()
+        """
+    )
+
+
+def test_a_plug_in_can_implement_the_methods(patched, plug_ins):
+    patched.run_python(
+        LOAD_PLUG_IN.format(library=plug_ins["implements"])
+        + """
+        torch.accelerator.set_device_index(1)
+        assert torch.accelerator.current_device_name() == "Guard's name 1"
+        assert torch.accelerator.get_device_name("acme:0") == "Guard's name 0"
+        assert torch.accelerator.get_device_uuid() is None
+        assert plug_in.plugInIdentityCalls() == 3
+        """
+    )
+
+
+def test_no_existing_vtable_slot_moves(tree, tmp_path):
+    def slots(patched):
+        source, dump = tmp_path / "interface.cpp", tmp_path / "classes.txt"
+        source.write_text("#include <c10/core/impl/DeviceGuardImplInterface.h>\n")
+        arguments = [source, "-fsyntax-only", f"-fdump-lang-class={dump}"]
+        compile_cxx(*arguments, torch=wheel.package(), patched=patched, libraries=[])
+        table = dump.read_text().partition("Vtable for c10::impl::DeviceGuardImplInterface\n")[2]
+        return table.partition("\n\n")[0].splitlines()[1:]
+
+    *old, name, uuid = slots(tree)
+    assert old == slots(None)
+    assert name.endswith("::getDeviceName")
+    assert uuid.endswith("::getDeviceUuid")
