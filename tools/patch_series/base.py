@@ -72,7 +72,7 @@ def create(tree: Path, paths: Collection[str], checkout: Path | None = None) -> 
         if Path(path).is_absolute() or ".." in Path(path).parts:
             raise ToolError(f"{path} is not a path within PyTorch's tree")
         if checkout and not (checkout / path).is_file():
-            raise ToolError(f"{checkout} is not a checkout of PyTorch: it has no {path}")
+            raise ToolError(f"{checkout} is not a checkout of PyTorch {wheel.VERSION}: no {path}")
     texts = {p: (checkout / p).read_text("utf-8") for p in paths} if checkout else read(paths)
     for path, text in texts.items():
         (tree / path).parent.mkdir(parents=True, exist_ok=True)
