@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import uuid
 
 import pytest
 
@@ -22,6 +23,7 @@ if simulated_cuda.include_dirs():
 import torch
 
 TEST_TIME_LIMIT = 900
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def _native():
@@ -44,10 +46,9 @@ SUITES = {
         lambda: _cuda() and torch.__version__.startswith("2.16.0"),
     ),
     "install": (
-        "a second torch, in the environment whose python OTHER_TORCH_PYTHON names",
-        lambda: "OTHER_TORCH_PYTHON" in os.environ,
+        "a second torch and a few wheels, which `nox -s cpu` provides",
+        lambda: {"OTHER_TORCH_PYTHON", "WHEELHOUSE"} <= set(os.environ),
     ),
-    "sanitizers": ("the compiled extension and a CUDA build", lambda: _native() and _cuda()),
     "hardware": (
         "a GPU and its vendor's tool",
         lambda: shutil.which("nvidia-smi") or shutil.which("xpu-smi"),
@@ -114,3 +115,30 @@ def driver(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("SIMULATED_CUDA_LOG", str(tmp_path / "driver-starts"))
     return simulated_cuda.load()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cuda", marks=pytest.mark.cuda),
+        pytest.param("sim", marks=pytest.mark.native),
+    ]
+)
+def start_machine(request):
+    """A function that offers the cards of simulated_cuda.MACHINE, and returns their device type.
+
+    The test calls it in its own process. It runs over the simulated driver, and on simulate().
+    """
+    if request.param == "cuda":
+        request.getfixturevalue("driver")
+
+    def start():
+        import torch_accel_ext as accel
+
+        if request.param == "sim":
+            accel.testing.simulate(
+                accel.DeviceProperties(torch.device("cpu"), gpu.name, uuid.UUID(gpu.uuid))
+                for gpu in simulated_cuda.MACHINE
+            )
+        return request.param
+
+    return start

@@ -1,10 +1,15 @@
 """Runs programs for the tests."""
 
+import concurrent.futures
+import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
+import time
+import types
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,3 +43,71 @@ def run(*command, env=None, status=0, timeout=300, cwd=None):
 
 def run_python(code, **options):
     return run(sys.executable, "-c", textwrap.dedent(code), **options)
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "torch_accel_ext", *arguments, **options)
+
+
+def in_fork(function):
+    """Call a function in a forked child, and return what it returns or raises."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def child():
+        try:
+            sender.send(function())
+        except Exception as error:
+            sender.send(error)
+
+    process = context.Process(target=child)
+    process.start()
+    try:
+        assert receiver.poll(60), "the forked child hangs"
+        return receiver.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def in_threads(function, count, timeout=120):
+    """Call function(0) ... function(count - 1) at once, and return the results."""
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        return list(pool.map(function, range(count), timeout=timeout))
+
+
+def add_plugin(device_type, **functions):
+    """Register a vendor's device module on PrivateUse1, as its plug-in would on import."""
+    import torch
+
+    module = types.ModuleType(f"torch_{device_type}")
+    vars(module).update({"device_count": lambda: 2, "is_available": lambda: True, **functions})
+    if device_type != "hpu":
+        torch.utils.rename_privateuse1_backend(device_type)
+    torch._register_device_module(device_type, module)
+    return module
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def job_variables(world_size):
+    """The environment of a job on loopback whose rank 0 hosts the store, less RANK."""
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": world_size}

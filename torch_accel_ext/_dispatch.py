@@ -16,6 +16,7 @@ from . import _backends
 from ._backends import xla
 from ._backends.base import Backend
 from ._backends.registered import RegisteredBackend
+from ._dynamo_marks import never_compiled
 from ._errors import NoAcceleratorError
 from ._native import HAVE_NATIVE, native
 from ._properties import DeviceProperties
@@ -33,6 +34,7 @@ def privateuse1_name() -> str:
     return torch._C._get_privateuse1_backend_name()
 
 
+@never_compiled
 def accelerator() -> torch.device | None:
     """Torch's accelerator, or XLA where that ranks higher. Starts no runtime."""
     own = torch.accelerator.current_accelerator()
@@ -45,6 +47,7 @@ def accelerator() -> torch.device | None:
     return _XLA
 
 
+@never_compiled
 def require_accelerator() -> torch.device:
     if found := accelerator():
         return found
@@ -54,6 +57,7 @@ def require_accelerator() -> torch.device:
     )
 
 
+@never_compiled
 def parse(device: object) -> Query:
     """`split`, with an index that c10 can hold."""
     device_type, index = split(device)
@@ -62,6 +66,7 @@ def parse(device: object) -> Query:
     return device_type, index
 
 
+@never_compiled
 def split(device: object) -> Query:
     """A device argument's type and index. None in either place means the current one."""
     if device is None:
@@ -98,16 +103,19 @@ def backend_for(device_type: torch.device) -> Backend:
     )
 
 
+@never_compiled
 def start(device_type: torch.device) -> None:
     backend_for(device_type).start()
 
 
+@never_compiled
 def current_index(device_type: torch.device) -> int:
     backend = backend_for(device_type)
     backend.start()
     return backend.current_index()
 
 
+@never_compiled
 def describe(device_type: torch.device, index: int) -> DeviceProperties:
     if not 0 <= index < MAX_DEVICES:
         raise _out_of_any_range(device_type, index)
@@ -122,6 +130,7 @@ def describe(device_type: torch.device, index: int) -> DeviceProperties:
     return _finish(backend, index, properties)
 
 
+@never_compiled
 def survey(timeout: float) -> list[DeviceProperties]:
     """Every device of the current accelerator, without starting its runtime here."""
     device_type = accelerator()

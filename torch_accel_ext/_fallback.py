@@ -5,11 +5,13 @@ from uuid import UUID
 import torch
 
 from . import _dispatch
+from ._dynamo_marks import never_compiled
 from ._properties import DeviceProperties
 
 _tables: dict[torch.device, dict[int, DeviceProperties]] = {}
 
 
+@never_compiled
 def properties(device: object, /) -> DeviceProperties:
     device_type, index = _dispatch.parse(device)
     device_type = device_type or _dispatch.require_accelerator()

@@ -10,7 +10,7 @@ from uuid import UUID
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ._constant import constant_when_compiled
+from ._dynamo_marks import constant_when_compiled
 
 _SLUG_LENGTH = 100
 _TYPES = {

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _dispatch, _tracing
 from ._backends.registered import Registration, registrations
-from ._constant import constant_when_compiled
 from ._core import core
+from ._dynamo_marks import constant_when_compiled
 from ._properties import DeviceProperties
 
 Device: TypeAlias = torch.device | str | int | None

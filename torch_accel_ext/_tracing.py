@@ -13,8 +13,8 @@ from uuid import UUID
 import torch
 
 from . import _dispatch
-from ._constant import constant_when_compiled
 from ._core import core
+from ._dynamo_marks import constant_when_compiled
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._properties import DeviceProperties
 
@@ -84,7 +84,7 @@ def _guard_for(current: torch.device) -> str | None:
     if torch.accelerator.current_accelerator() == torch.device(current.type):
         try:
             torch.accelerator.current_device_index()
-        except RuntimeError:  # A plug-in without a guard.
+        except (RuntimeError, ImportError):  # A plug-in without a guard or a module.
             return "impossible"
         return "accelerator"
     return current.type if current.type in ("cuda", "xpu") else "impossible"

@@ -337,6 +337,10 @@ cudaError_t cudaStreamGetCaptureInfo(
 cudaError_t cudaDeviceSynchronize() {
   return cudaSetDevice(current); // It creates a context too.
 }
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void*) {
+  *out = {};
+  return cudaSuccess;
+}
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
   *greatest = -3;

@@ -77,15 +77,15 @@ class Exchange:
         """Rank 0 may host the store, so it stays until the others have read the verdict."""
         if self._rank != 0:
             # TCPStore sends no reply to an append, so it is no matter if the store then goes.
-            self._store.append(self._key("read"), ".")
+            self._sign("read")
             return
         self._store.set(key(self._world_size, "latest"), str(self._round))
         others = len(self._arrivals() - {0})
-        while len(self._read(self._key("read"))) < others:
+        while self._read(self._key("read")).count(b",") < others:
             self._deadline.sleep(0.01)
 
     def _lead(self, judge: Judge) -> bytes:
-        self._store.append(self._key("arrivals"), "0,")
+        self._sign("arrivals")
         # Ranks that were waiting need a moment to follow into this round.
         earliest = time.monotonic() + self._deadline.closing / 4
         received: dict[int, Record | None] = {}
@@ -110,7 +110,7 @@ class Exchange:
 
     def _follow(self, is_roll_call: bool) -> bytes:
         cutoff, closing = self._deadline.cutoff, self._deadline.closing
-        self._store.append(self._key("arrivals"), f"{self._rank},")
+        self._sign("arrivals")
         if outcome := self._await_outcome(cutoff):
             return outcome
         if is_roll_call:
@@ -160,6 +160,10 @@ class Exchange:
                 break
             self._deadline.sleep(min(self._interval, left))
         return outcome
+
+    def _sign(self, name: str) -> None:
+        """Add this rank to one of the round's lists."""
+        self._store.append(self._key(name), f"{self._rank},")  # type: ignore[attr-defined]
 
     def _arrivals(self) -> set[int]:
         return self._parse(self._read(self._key("arrivals")))

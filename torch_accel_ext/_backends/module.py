@@ -81,7 +81,7 @@ class ModuleBackend(Backend):
 
     def current_index(self) -> int:
         if self._is_torchs_accelerator():
-            with contextlib.suppress(RuntimeError):  # A plug-in may have no guard.
+            with contextlib.suppress(RuntimeError, ImportError):  # It has no guard, or no module.
                 return max(torch.accelerator.current_device_index(), 0)
         return int(self._call("current_device", 0))
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -61,5 +62,20 @@ def _introduce_to_torch() -> None:
     torch._register_device_module(DEVICE_TYPE, _device_module)
     torch.get_device_module.cache_clear()  # It remembers the accelerator from before.
     if torch.distributed.is_available():
-        # For init_process_group() without a backend, which asks the accelerator for its default.
-        torch.distributed.Backend.default_device_backend_map[DEVICE_TYPE] = "gloo"
+        _default_to_gloo_on_the_cpu()
+
+
+def _default_to_gloo_on_the_cpu() -> None:
+    """Without a backend, init_process_group serves the accelerator's tensors and no others.
+
+    Torch has no setting for an accelerator whose tensors live on the CPU, hence the wrapper.
+    """
+    torch.distributed.Backend.default_device_backend_map[DEVICE_TYPE] = "gloo"
+    configure = torch.distributed.BackendConfig.__init__
+
+    def configure_for_the_cpu(config: Any, *args: Any, **kwargs: Any) -> None:
+        configure(config, *args, **kwargs)
+        if backend := config.device_backend_map.pop(DEVICE_TYPE, None):
+            config.device_backend_map.setdefault("cpu", backend)
+
+    torch.distributed.BackendConfig.__init__ = configure_for_the_cpu  # type: ignore[assignment]

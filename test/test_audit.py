@@ -1,0 +1,334 @@
+"""audit() over real stores, with a thread for each rank. test_torchrun.py has real jobs."""
+
+import datetime
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+
+import torch_accel_ext as accel
+from audit_scale import enter_ranks
+from helpers import ROOT, add_plugin, free_port, in_fork, in_threads, wait_for
+
+this_thread = threading.local()
+
+
+def card(number=None, name="H100", prefix="GPU-", pci=None):
+    identity = None if number is None else uuid.UUID(int=number)
+    vendor_id = f"{prefix}{identity}" if identity else None
+    return accel.DeviceProperties(torch.device("cpu"), name, identity, vendor_id, pci)
+
+
+def offer(*devices):
+    def describe(index):
+        if isinstance(devices[index], Exception):
+            raise devices[index]
+        return devices[index]
+
+    if not hasattr(torch, "npu"):
+        add_plugin("npu")
+        socket.gethostname = lambda: getattr(this_thread, "host", "node-a")
+    accel.register_backend("npu", describe, count=devices.__len__)
+
+
+def job(devices, *, store=None, hosts=None, delays=(), absent=(), **options):
+    """The report of each rank that takes part. Rank r describes devices[r]."""
+    store = store or dist.HashStore()
+    delays = dict(delays)
+
+    def rank(index):
+        if index in absent:
+            return None
+        this_thread.host = f"node-{hosts[index]}" if hosts else "node-a"
+        time.sleep(delays.get(index, 0))
+        return accel.audit(
+            device=devices[index], store=store, rank=index, world_size=len(devices), **options
+        )
+
+    reports = [report for report in in_threads(rank, len(devices)) if report]
+    assert all(report == reports[0] and str(report) == str(reports[0]) for report in reports)
+    return reports
+
+
+def verdict(report):
+    return [(finding.kind, finding.severity, list(finding.ranks)) for finding in report.findings]
+
+
+def test_a_lone_process_and_the_stored_format(monkeypatch):
+    offer(card(1, pci="0000:2a:00.0"))
+    for name in [name for name in os.environ if "VISIBLE" in name]:
+        monkeypatch.delenv(name)
+    os.environ.update(CUDA_VISIBLE_DEVICES=" 1,GPU-x", SECRET_TOKEN="hush", LOCAL_RANK="0")
+    report = accel.audit(require_name="A100")
+    with pytest.raises(RuntimeError, match="unexpected_device"):
+        report.raise_for_errors()
+    document = json.loads(report.to_json())
+    record = document["records"][0]
+    assert (record["pid"], record["torch_version"]) == (os.getpid(), torch.__version__)
+    assert record["runtime_version"] == (torch.version.cuda and f"cuda {torch.version.cuda}")
+    record.update(pid=1, torch_version="2.16.0", runtime_version="cuda 13.2")
+    assert document == json.loads((ROOT / "test/data/audit_v1.json").read_text())
+
+
+@pytest.mark.parametrize("kind", ["hash", "file", "tcp", "prefix"])
+def test_a_healthy_job_twice_on_any_store(kind, tmp_path):
+    offer(*map(card, (1, 2, 3)))
+    store = {
+        "hash": dist.HashStore,
+        "file": lambda: dist.FileStore(str(tmp_path / "store")),
+        "tcp": lambda: dist.TCPStore("127.0.0.1", 0, is_master=True),
+        "prefix": lambda: dist.PrefixStore("job", dist.HashStore()),
+    }[kind]()
+    began = time.monotonic()
+    first, *others = job([0, 1, 2], store=store, require_name="H1", timeout=20)
+    assert time.monotonic() - began < 5
+    assert (first.ok, first.findings, first.raise_for_errors()) == (True, [], None)
+    assert [record["rank"] for record in first.records] == [0, 1, 2]
+    assert [report.records for report in others] == [[], []]
+    assert verdict(job([0, 1, 1], store=store)[0]) == [("shared_device", "error", [1, 2])]
+
+
+PCI = "0000:2a:00.0"
+
+
+@pytest.mark.parametrize(
+    ("devices", "hosts", "kind"),
+    [
+        ([card(1), card(1)], "ab", "shared_device"),
+        ([card(1, prefix="MIG-"), card(1, prefix="MIG-")], "ab", "shared_device"),
+        ([card(1, prefix=""), card(1, prefix="")], "aa", "shared_device"),
+        ([card(1, prefix=""), card(1, prefix="")], "ab", None),
+        ([card(pci=PCI), card(pci=PCI)], "aa", "shared_device"),
+        ([card(pci=PCI), card(1, pci=PCI)], "aa", "shared_device"),
+        ([card(pci=PCI), card(pci=PCI)], "ab", None),
+        ([card(1, prefix="", pci=PCI), card(2, prefix="", pci=PCI)], "aa", None),
+        ([card(), card()], "aa", None),
+        ([card(n, prefix="MIG-", pci=PCI) for n in (1, 2)], "aa", "shared_card"),
+        ([card(n, prefix="MIG-", pci=PCI) for n in (1, 2)], "ab", None),
+    ],
+)
+def test_what_counts_as_one_device(devices, hosts, kind):
+    offer(*devices)
+    severity = "warning" if kind == "shared_card" else "error"
+    assert verdict(job([0, 1], hosts=hosts)[0]) == ([(kind, severity, [0, 1])] if kind else [])
+
+
+def test_advice_on_sharing_and_allowing_it():
+    offer(card(1), card(2))
+    assert "set_device_index" in job([None, None])[0].findings[0].message
+    assert "set_device_index" not in job([0, 0])[0].findings[0].message
+    allowed = job([0, 0], allow_shared=True)[0]
+    assert (allowed.ok, verdict(allowed)) == (True, [("shared_device", "warning", [0, 1])])
+
+
+def test_a_job_with_many_faults():
+    broken = OSError("GPU has fallen\x1b[2J off the bus")
+    offer(card(1, "A100"), card(2), card(3), broken, accel.NoAcceleratorError("no driver"))
+    report = job([0, 1, 2, 2, 3, 4, 9], require_name="^H100")[0]
+    assert_expected_inline(
+        str(report),
+        """\
+Hardware audit of 7 ranks: 6 errors, 1 warning
+  ranks 1-3: H100
+  ranks 4,6: query failed
+  rank 0: A100
+  rank 5: no accelerator
+error query_failed: rank 4 (node-a) could not describe the device: OSError: GPU has fallen\\x1b[2J
+  off the bus
+error query_failed: rank 6 (node-a) could not describe the device: ValueError: device index 9 is out
+  of range for 'npu': valid indices are 0 to 4
+error query_failed: no accelerator on rank 5 (node-a), though other ranks have one: no driver
+error shared_device: ranks 2-3 (node-a) share one H100 (GPU-00000000-0000-0000-0000-000000000003).
+  Give each rank a device of its own: check the masks and the ranks per host.
+error unexpected_device: A100 on rank 0 (node-a) does not match the required name '^H100'.
+error unexpected_device: no accelerator on rank 5 (node-a) does not match the required name '^H100'.
+warning mixed_hardware: A100 on rank 0 (node-a), against H100 on 3 of 4 ranks: the slowest sets the
+  pace.""",
+    )
+
+
+def test_a_job_without_accelerators_is_fine_unless_a_name_is_required():
+    offer()
+    assert job([None, None])[0].findings == []
+    assert verdict(job([0, 0], require_name=".*")[0]) == [("unexpected_device", "error", [0, 1])]
+
+
+@pytest.mark.parametrize("absent", [[2], [0], [0, 3], [1, 2, 3]])
+def test_absent_ranks_are_named_in_time(absent):
+    offer(*map(card, (1, 2, 3, 4)))
+    began = time.monotonic()
+    report = job([0, 1, 2, 3], absent=absent, timeout=1)[0]
+    assert verdict(report) == [("missing_rank", "error", absent)]
+    assert 0.9 <= time.monotonic() - began < 2.2
+
+
+@pytest.mark.parametrize(
+    ("delays", "absent", "missing"),
+    [
+        ({0: 1}, [], []),
+        ({0: 1}, [2], [2]),  # The others' deadline comes before rank 0's.
+        ({0: 3}, [], [0]),
+        ({2: 3}, [], [2]),
+        ({0: 3, 2: 3.5}, [], [0, 2]),
+    ],
+)
+def test_late_ranks_get_the_same_verdict(delays, absent, missing):
+    offer(*map(card, (1, 2, 3)))
+    store = dist.HashStore()
+    report = job([0, 1, 2], store=store, delays=delays, absent=absent, timeout=2)[0]
+    assert verdict(report) == ([("missing_rank", "error", missing)] if missing else [])
+    assert job([0, 1, 2], store=store, timeout=10)[0].ok
+
+
+@pytest.mark.parametrize("moment", [1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])
+def test_rank_0_right_at_the_deadline(moment):
+    offer(*map(card, (1, 2, 3)))
+    report = job([0, 1, 2], delays={0: moment}, timeout=2)[0]
+    assert verdict(report) in ([], [("missing_rank", "error", [0])])
+
+
+@pytest.mark.parametrize("absent_now", [[], [0], [1], [0, 1], [1, 2]])
+@pytest.mark.parametrize("before", ["finished", "timed out", "killed", "killed without rank 0"])
+def test_nothing_of_an_earlier_attempt_counts(tmp_path, before, absent_now):
+    path = str(tmp_path / "store")
+
+    def attempt():
+        offer(card(1, "Old"))
+        absent = {"finished": [], "killed": [2]}.get(before, [0])
+        if before.startswith("killed"):
+            threading.Timer(0.5, os._exit, [0]).start()
+        job([0, 0, 0], store=dist.FileStore(path), absent=absent, timeout=1)
+        os._exit(0)
+
+    def restart():
+        offer(*(card(n, "New") for n in (1, 2, 3)))
+        store = dist.FileStore(path)
+        return job([0, 1, 2], store=store, absent=absent_now, delays={1: 0.3}, timeout=1)[0]
+
+    if (child := os.fork()) == 0:
+        attempt()
+    assert os.waitpid(child, 0)[1] == 0
+    report = in_fork(restart)
+    assert verdict(report) == ([("missing_rank", "error", absent_now)] if absent_now else [])
+    assert "Old" not in str(report) + report.to_json()
+
+
+def others(count, change=lambda rank, record: None):
+    """Records for ranks 1 and up, each on a card of its own."""
+    template = accel.audit().to_json()
+    for rank in range(1, count):
+        (record,) = json.loads(template)["records"]
+        record["rank"] = rank
+        record["device"].update(card(rank + 1).to_dict(), device="npu:0")
+        yield change(rank, record) or json.dumps(record)
+
+
+def as_rank_0(records):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    enter_ranks(store, records)
+    return accel.audit(store=store, rank=0, world_size=len(records) + 1)
+
+
+def test_malformed_records():
+    offer(card(1))
+    faults = [
+        lambda record: b"\x80\x04cos\nsystem\n.",
+        lambda record: "[" * 100_000,
+        lambda record: "null",
+        lambda record: record.update(rank=0),
+        lambda record: record.update(device=None),
+        lambda record: record.update(host=["a"]),
+        lambda record: record["device"].update(uuid={}),
+        lambda record: record.__delitem__("masks"),
+        lambda record: record.update(a_later_field=1),
+    ]
+    report = as_rank_0(list(others(10, lambda rank, record: faults[rank - 1](record))))
+    assert verdict(report) == [("query_failed", "error", list(range(1, 9)))]
+    assert [record["rank"] for record in report.records] == [0, 9]
+
+
+def test_mixed_software_names_the_minority():
+    offer(card(1))
+    report = as_rank_0(list(others(4, lambda rank, record: record.update(torch_version="2.0"))))
+    assert (report.ok, verdict(report)) == (True, [("mixed_software", "warning", [0])])
+
+
+def test_the_summary_of_a_large_and_broken_job_fits_a_screen():
+    def change(rank, record):
+        record.update(host=f"host-{rank // 8}" * 30, torch_version=f"2.{rank % 99}")
+        if rank % 7 == 0:
+            record.update(status="failed", device=None, error=f"fault {rank}\n" * 50)
+        else:
+            device = card(rank // 2, f"Card {rank % 500} " * 30, "MIG-", PCI)
+            record["device"].update(device.to_dict(), device="npu:0")
+
+    offer(card(1))
+    report = as_rank_0(list(others(5000, change)))
+    lines = str(report).split("\n")
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
+    assert all(f" {finding.kind}: " in str(report) for finding in report.findings)
+    failed = [rank for f in report.findings if f.kind == "query_failed" for rank in f.ranks]
+    assert sorted(failed) == list(range(7, 5000, 7))
+
+
+@pytest.mark.parametrize(("agent", "ranks"), [("False", [0]), ("True", [0, 2])])
+def test_a_store_that_cannot_be_reached(agent, ranks):
+    port = free_port()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = agent
+    began = time.monotonic()
+    report = accel.audit(rank=1, world_size=3, timeout=1)
+    assert time.monotonic() - began < 2
+    assert verdict(report) == [("missing_rank", "error", ranks)]
+    assert f"127.0.0.1:{port}" in report.findings[0].message
+    assert "could not be reached" in report.findings[0].message
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_store_that_freezes_or_dies(fate, tmp_path):
+    port = free_port()
+    code = f"import torch, time; s = torch.distributed.TCPStore('127.0.0.1', {port}, None, True)"
+    server = subprocess.Popen(
+        [sys.executable, "-c", f"{code}; open('up', 'w'); time.sleep(60)"], cwd=tmp_path
+    )
+    try:
+        wait_for((tmp_path / "up").exists)
+        store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=300))
+        threading.Timer(0.3, server.send_signal, [fate]).start()
+        began = time.monotonic()
+        report = accel.audit(store=store, rank=1, world_size=2, timeout=1)
+        assert time.monotonic() - began < 2.5
+        assert verdict(report) == [("missing_rank", "error", [0])]
+        assert "could not be reached" in report.findings[0].message
+    finally:
+        server.kill()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"require_name": "("}, ValueError, "require_name"),
+        ({"require_name": b"H100"}, TypeError, "require_name"),
+        ({"timeout": -1}, ValueError, "timeout"),
+        ({"device": 1.0}, TypeError, "device"),
+        ({"allow_shared": "no"}, TypeError, "allow_shared"),
+        ({"store": "tcp://"}, TypeError, "store"),
+        ({"store": dist.HashStore()}, ValueError, "rank and world_size"),
+        ({"rank": 2, "world_size": 2}, ValueError, "rank 2 is not in"),
+        ({"rank": 0, "world_size": 2}, ValueError, "needs a store"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        accel.audit(**options)

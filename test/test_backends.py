@@ -1,0 +1,207 @@
+"""Backends that cannot run here, on values recorded from their users and their sources.
+
+No ROCm, XPU, MPS or MTIA build runs without its hardware, so the vendor's functions in torch are
+the lowest layer that can be replaced.
+"""
+
+import platform
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import torch_accel_ext as accel
+from helpers import add_plugin
+
+ZEROS = "00000000-0000-0000-0000-000000000000"
+
+
+class VendorUuid:
+    """Like torch's own: it prints as a UUID, and its `bytes` is a list."""
+
+    def __init__(self, text):
+        self.text, self.bytes = text, list(uuid.UUID(text).bytes)
+
+    def __str__(self):
+        return self.text
+
+
+def replay(module, properties):
+    vars(module).update(
+        _is_compiled=lambda: True,
+        is_available=lambda: True,
+        _lazy_init=lambda: None,
+        device_count=lambda: 2,
+        get_device_properties=lambda index: {1: properties}[index],
+    )
+
+
+def rocm(name="AMD Instinct MI300X", identity=ZEROS, arch="gfx942:sramecc+:xnack+", **more):
+    torch.version.hip = "6.4.43482"
+    fields = {"name": name, "uuid": VendorUuid(identity), "gcnArchName": arch, **more}
+    replay(torch.cuda, SimpleNamespace(**fields))
+    return accel.get_device_properties("cuda:1")
+
+
+def test_rocm_identity():
+    found = rocm(
+        identity="35616233-3263-3765-3937-656635323531",
+        pci_domain_id=0,
+        pci_bus_id=0xC1,
+        pci_device_id=0,
+        total_memory=206141652992,
+    )
+    assert found == accel.DeviceProperties(
+        torch.device("cuda", 1),
+        "AMD Instinct MI300X",
+        uuid.UUID("35616233-3263-3765-3937-656635323531"),
+        "GPU-5ab32c7e97ef5251",
+        "0000:c1:00.0",
+        206141652992,
+        "gfx942",
+    )
+
+
+@pytest.mark.parametrize("identity", ["58580000-0000-0000-0000-000000000000", ZEROS])
+def test_rocm_without_identity(identity):
+    found = rocm(identity=identity)
+    assert (found.uuid, found.vendor_id, found.pci_bus_id) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "slug"),
+    [
+        ("AMD Instinct MI250X / MI250", None, "AMD_Instinct_MI250X_MI250_gfx942"),
+        ("AMD Radeon Graphics", None, "AMD_Radeon_Graphics_gfx942"),
+        ("", "gfx942", "gfx942"),
+    ],
+)
+def test_rocm_names(given, name, slug):
+    found = rocm(name=given)
+    assert (found.name, found.slug) == (name or given, slug)
+
+
+def test_rocm_with_neither_name_nor_architecture():
+    with pytest.raises(accel.UnsupportedBackendError, match=r"'cuda'.*register_backend"):
+        rocm(name="", arch="")
+
+
+def xpu(**fields):
+    name = "Intel(R) Graphics [0x020a]"
+    replay(torch.xpu, SimpleNamespace(name=name, architecture=13136561920, **fields))
+    found = accel.get_device_properties("xpu:1")
+    assert (found.name, found.architecture) == (name, None)
+    return found
+
+
+def test_xpu_identity_is_reversed_in_the_vendors_tool():
+    found = xpu(uuid=VendorUuid("8680d50b-2f00-0000-9000-000000000001"), total_memory=2**36)
+    assert str(found.uuid) == "8680d50b-2f00-0000-9000-000000000001"
+    assert found.vendor_id == "01000000-0000-0090-0000-002f0bd58086"
+    assert found.total_memory == 2**36
+
+
+@pytest.mark.parametrize("fields", [{}, {"uuid": VendorUuid(ZEROS)}])
+def test_xpu_without_identity(fields):
+    found = xpu(**fields)
+    assert (found.uuid, found.vendor_id) == (None, None)
+
+
+def test_mps():
+    vars(torch.backends.mps).update(is_built=lambda: True, get_name=lambda: "Apple M3 Max")
+    vars(torch.mps).update(is_available=lambda: True, device_count=lambda: 1)
+    expected = accel.DeviceProperties(torch.device("mps", 0), "Apple M3 Max")
+    assert accel.get_device_properties("mps") == expected
+    with pytest.raises(ValueError, match="the only valid index is 0"):
+        accel.get_device_name("mps:1")
+
+
+def test_mtia_with_a_name_in_its_dict():
+    replay(torch.mtia, {"name": "MTIA 2i", "total_memory": "unknown"})
+    expected = accel.DeviceProperties(torch.device("mtia", 1), "MTIA 2i")
+    assert accel.get_device_properties("mtia:1") == expected
+
+
+def test_mtia_with_other_keys():
+    replay(torch.mtia, {"cores": 64})
+    with pytest.raises(accel.UnsupportedBackendError, match=r"'mtia'.*register_backend"):
+        accel.get_device_name("mtia:1")
+
+
+def test_npu_takes_its_argument_by_position_and_may_have_a_zero_uuid():
+    add_plugin(
+        "npu",
+        current_device=lambda: 1,
+        get_device_name=lambda index, /: f"Ascend910B{index}",
+        get_device_properties=lambda index, /: SimpleNamespace(uuid=ZEROS, total_memory=2**36),
+    )
+    assert accel.get_device_properties() == accel.DeviceProperties(
+        torch.device("npu", 1), "Ascend910B1", total_memory=2**36
+    )
+    assert accel.get_device_name(0) == "Ascend910B0"
+
+
+def test_npu_that_fails_with_a_space():
+    add_plugin("npu", get_device_name=lambda index: " ")
+    with pytest.raises(accel.UnsupportedBackendError, match=r"'npu'.*register_backend"):
+        accel.current_device_name()
+
+
+def test_hpu_whose_properties_are_a_string():
+    add_plugin(
+        "hpu",
+        get_device_properties=lambda index: "(sramBaseAddress=1153202979533225984, dramSize=1)",
+        get_device_name=["GAUDI2", ""].__getitem__,
+    )
+    expected = accel.DeviceProperties(torch.device("hpu", 0), "GAUDI2")
+    assert accel.get_device_properties("hpu") == expected
+    with pytest.raises(accel.UnsupportedBackendError, match="'hpu'"):
+        accel.get_device_name("hpu:1")
+
+
+def test_musa_is_started_lazily_and_has_no_uuid():
+    started = []
+    add_plugin(
+        "musa",
+        _lazy_init=lambda: started.append(True),
+        get_device_properties=lambda index: SimpleNamespace(name="MTT S4000", major=2, minor=2),
+    )
+    assert accel.current_accelerator() == torch.device("musa")
+    assert not started
+    assert (accel.current_device_name(), accel.get_device_uuid()) == ("MTT S4000", None)
+    assert torch.ops.torch_accel_ext.get_device_uuid() is None
+    assert started
+
+
+def test_torch_tpu_whose_properties_raise():
+    add_plugin("tpu", get_device_name=lambda index: "TPU v6e", get_device_properties={}.__getitem__)
+    with pytest.raises(accel.UnsupportedBackendError, match="take the TPU"):
+        accel.list_devices()
+    assert accel.current_device_name() == "TPU v6e"
+    assert [device.name for device in accel.list_devices()] == ["TPU v6e"] * 2
+
+
+def test_a_plugin_without_devices():
+    add_plugin("npu", device_count=lambda: 0)
+    assert accel.list_devices() == []
+    with pytest.raises(accel.NoAcceleratorError, match=r"'npu'.*no visible device"):
+        accel.current_device_name()
+
+
+def test_a_plugin_without_a_device_module():
+    torch.utils.rename_privateuse1_backend("bare")
+    with pytest.raises(accel.UnsupportedBackendError, match=r"'bare'.*register_backend"):
+        accel.current_device_name()
+
+
+def test_cpu():
+    found = accel.get_device_properties("cpu")
+    assert (found.device, found.uuid) == (torch.device("cpu"), None)
+    assert found.architecture == platform.machine()
+    if found.architecture == "x86_64":
+        assert f"model name\t: {found.name}" in Path("/proc/cpuinfo").read_text()
+    assert accel.get_device_name("cpu:0") == found.name
+    with pytest.raises(ValueError, match="the only valid index is 0"):
+        accel.get_device_name("cpu:1")

@@ -1,0 +1,98 @@
+"""The `list` command, and wrong calls."""
+
+import dataclasses
+import json
+import os
+
+import pytest
+from expecttest import assert_expected_inline
+
+import torch_accel_ext as accel
+from helpers import cli
+from simulated_cuda import H100, plug_in
+
+
+@pytest.mark.cuda
+def test_the_table(driver):
+    assert_expected_inline(
+        cli().stdout,
+        """\
+device    name                   memory    architecture    PCI address    identity
+--------  ---------------------  --------  --------------  -------------  ----------------------------------------
+cuda:0    NVIDIA H100 80GB HBM3  80.0 GiB  sm_90           0000:2a:00.0   GPU-7f57f032-34ab-a064-c37c-7a4f75601cc5
+cuda:1    NVIDIA A100-SXM4-40GB  40.0 GiB  sm_80           0000:07:00.0   GPU-13096139-7ada-8313-ee08-000dd8540fe1
+cuda:2    Tesla T4               16.0 GiB  sm_75           0000:1b:00.0   GPU-7f5c9c30-f12f-20bf-e14e-d3c4c965af32
+""",
+    )
+
+
+@pytest.mark.cuda
+def test_json_holds_the_records(driver):
+    listed = json.loads(cli("list", "--json").stdout)
+    assert listed == {"devices": [d.to_dict() for d in accel.list_devices()], "simulated": False}
+
+
+def test_without_an_accelerator_it_shows_the_cpu_and_says_why():
+    result = cli(env={"CUDA_VISIBLE_DEVICES": ""})
+    assert accel.get_device_name("cpu") in result.stdout.splitlines()[2]
+    assert "built with" in result.stderr
+    result = cli("--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert json.loads(result.stdout)["devices"] == [accel.get_device_properties("cpu").to_dict()]
+
+
+@pytest.mark.native
+def test_simulated_devices_say_so():
+    assert_expected_inline(
+        cli("--simulate", "1e3", "list", "--simulate", "B").stdout,
+        """\
+device    name    memory    architecture    PCI address    identity
+--------  ------  --------  --------------  -------------  ----------
+sim:0     1e3     -         -               -              -
+sim:1     B       -         -               -              -
+These devices are simulated.
+""",
+    )
+    assert json.loads(cli("--json", "--simulate", "A").stdout)["simulated"] is True
+
+
+@pytest.mark.cuda
+def test_a_name_stays_text(driver):
+    name = "A\x1b[2J\r\n\x9b\x7f\u202eé"
+    plug_in(dataclasses.replace(H100, name=name))
+    table = cli(env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert r"A\x1b[2J\r\n\x9b\x7f\u202e\xe9" in table
+    text = cli("--json").stdout
+    assert json.loads(text)["devices"][0]["name"] == name
+    assert all(line.isprintable() for line in (table + text).split("\n"))
+
+
+def test_import_serves_any_plugin(tmp_path):
+    (tmp_path / "vendor.py").write_text(
+        "import helpers\n"
+        "helpers.add_plugin('npu', get_device_name='Chip {}'.format, _lazy_init=lambda: None)"
+    )
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])
+    listed = json.loads(cli("--import", "vendor", "--json", env={"PYTHONPATH": path}).stdout)
+    assert [device["name"] for device in listed["devices"]] == ["Chip 0", "Chip 1"]
+
+
+@pytest.mark.cuda
+def test_a_hanging_driver_is_a_failure(driver):
+    result = cli("list", "--timeout", "1", env={"SIMULATED_CUDA_FAULT": "hang"}, status=1)
+    assert (result.stdout, "no answer within 1 s" in result.stderr) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--import", "nonesuch"], "cannot import 'nonesuch'"),
+        (["--simulate", ""], "needs a name"),
+        (["audit", "--timeout", "0"], "timeout must be above 0"),
+        (["audit", "--require-name", "("], "no regular expression"),
+        (["--\x1b[2J"], r"unrecognized arguments: --\x1b[2J"),
+    ],
+)
+def test_a_wrong_call(arguments, message):
+    result = cli(*arguments, status=2)
+    assert message in result.stderr
+    assert result.stdout == ""

@@ -1,0 +1,145 @@
+"""The queries under torch.compile and torch.export."""
+
+import pytest
+import torch
+import torch._dynamo
+
+import torch_accel_ext as accel
+from helpers import add_plugin, run_python
+from simulated_cuda import A100, H100, MACHINE, T4
+
+
+def compiled(function, **options):
+    """The function compiled whole, and the operations of each graph made for it."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([n.name for n in graph.graph.nodes if n.op not in ("placeholder", "output")])
+        return graph
+
+    return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_first_call_leaves_no_node_and_follows_the_device(start_machine, installed):
+    kind = start_machine()
+    api = accel
+    if installed:
+        accel.install()
+        api = torch.accelerator
+
+    def function(x):
+        names = api.current_device_name(), api.get_device_name(kind), api.get_device_name(1)
+        return x + len(names[0]), names, str(api.get_device_uuid())
+
+    function, graphs = compiled(function)
+    for index in (0, 2, 1, 0):
+        if graphs:
+            torch.accelerator.set_device_index(index)
+        name, uuid = MACHINE[index].name, MACHINE[index].uuid
+        assert function(torch.zeros(())) == (len(name), (name, name, A100.name), uuid)
+    assert graphs == [["add"]] * 3
+
+
+def test_every_field_of_the_properties(start_machine):
+    start_machine()
+
+    def fields(x):
+        p = accel.get_device_properties()
+        same = p.uuid == accel.get_device_uuid(0)
+        values = p.device, p.name, p.uuid, p.vendor_id, p.pci_bus_id, p.total_memory
+        return x + 1, values, p.architecture, p.slug, f"{p.uuid}", same, p.to_dict(), p
+
+    function, graphs = compiled(fields)
+    for index in (0, 1):
+        torch.accelerator.set_device_index(index)
+        assert function(torch.zeros(())) == fields(torch.zeros(()))
+    assert graphs == [["add"]] * 2
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_the_device_as_an_argument(start_machine, dynamic):
+    kind = start_machine()
+    function, _ = compiled(lambda x, d: (x + 1, accel.get_device_name(d)), dynamic=dynamic)
+    for device, gpu in [(0, H100), (2, T4), (1, A100), (torch.device(kind, 2), T4), (None, H100)]:
+        assert function(torch.zeros(1), device)[1] == gpu.name
+
+
+def test_an_explicit_index_is_not_compiled_again_after_a_switch(start_machine):
+    start_machine()
+    function, graphs = compiled(lambda x: x + len(accel.get_device_name(2)))
+    for index in range(3):
+        torch.accelerator.set_device_index(index)
+        assert function(torch.zeros(())) == len(T4.name)
+    assert len(graphs) == 1
+
+
+def test_compiled_code_notices_a_new_backend(start_machine):
+    kind = start_machine()
+    function, _ = compiled(lambda x: (x + 1, accel.get_device_name(0)))
+    assert function(torch.zeros(1))[1] == H100.name
+    accel.register_backend(kind, lambda index: accel.DeviceProperties(torch.device(kind), "New"))
+    assert function(torch.zeros(1))[1] == "New"
+
+
+def test_without_a_driver_the_cpu_is_named_and_the_error_can_be_caught():
+    code = """
+        import torch, torch_accel_ext as accel
+
+        @torch.compile(fullgraph=True, backend="eager")
+        def function(x):
+            try:
+                return x + 1, accel.current_device_name()
+            except accel.NoAcceleratorError:
+                return x + 2, accel.get_device_name(x.device), accel.is_accelerator(x.device)
+
+        print(function(torch.zeros(())) == (2, accel.get_device_name("cpu"), False))
+    """
+    assert run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}).stdout == "True\n"
+
+
+def test_a_current_device_that_dynamo_cannot_see_is_never_stale():
+    current = [0]
+    add_plugin("hpu", get_device_name=["A", "B"].__getitem__, current_device=lambda: current[0])
+
+    def function(x):
+        return x + 1, accel.get_device_name("hpu")
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="pass an index"):
+        compiled(function)[0](torch.zeros(1))
+    function = torch.compile(function, backend="eager")
+    for current[0], name in enumerate("AB"):
+        assert function(torch.zeros(1))[1] == name
+
+
+def test_the_slow_path_is_not_compiled_after_a_graph_break():
+    seen = []
+
+    def describe(index):
+        seen.append(torch.compiler.is_dynamo_compiling())
+        return accel.DeviceProperties(torch.device("ipu"), "IPU")
+
+    accel.register_backend("ipu", describe)
+
+    @torch.compiler.disable(recursive=False)
+    def helper():
+        return accel.get_device_name("ipu:0")
+
+    assert torch.compile(lambda x: (x + 1, helper()), backend="eager")(torch.ones(1))[1] == "IPU"
+    assert seen == [False]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("installed", [False, True])
+def test_export_fixes_the_answer(start_machine, strict, installed):
+    start_machine()
+    accel.install()
+    api = torch.accelerator if installed else accel
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x + len(api.current_device_name()) + len(accel.get_device_properties(1).name)
+
+    program = torch.export.export(Model(), (torch.zeros(()),), strict=strict)
+    torch.accelerator.set_device_index(2)
+    assert program.module()(torch.zeros(())) == len(H100.name) + len(A100.name)

@@ -1,0 +1,110 @@
+"""NVIDIA GPUs, with torch's real CUDA code over the simulated driver."""
+
+import dataclasses
+import os
+import uuid
+
+import pytest
+import torch
+
+import torch_accel_ext as accel
+from helpers import in_fork, run_python
+from simulated_cuda import A100, H100, MIG_1G, MIG_2G, plug_in, starts
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("driver")]
+
+
+def test_properties():
+    assert accel.get_device_properties().to_dict() == {
+        "device": "cuda:0",
+        "name": "NVIDIA H100 80GB HBM3",
+        "uuid": "7f57f032-34ab-a064-c37c-7a4f75601cc5",
+        "vendor_id": "GPU-7f57f032-34ab-a064-c37c-7a4f75601cc5",
+        "pci_bus_id": "0000:2a:00.0",
+        "total_memory": 80 * 2**30,
+        "architecture": "sm_90",
+        "slug": "NVIDIA_H100_80GB_HBM3_sm_90",
+    }
+
+
+def test_a_uuid_with_a_zero_byte_is_whole_and_the_same_as_torchs():
+    found = accel.get_device_uuid(1)
+    assert found == uuid.UUID("13096139-7ada-8313-ee08-000dd8540fe1")
+    assert list(found.bytes) == list(torch.cuda.get_device_properties(1).uuid.bytes)
+
+
+def test_under_mig_the_identity_is_the_instances():
+    plug_in(MIG_2G, dataclasses.replace(MIG_1G, name=H100.name))
+    for index, gpu in enumerate([MIG_2G, MIG_1G]):
+        properties = accel.get_device_properties(index)
+        assert str(properties.uuid) == gpu.mig_uuid
+        assert properties.vendor_id == f"MIG-{gpu.mig_uuid}"
+
+
+@pytest.mark.parametrize(
+    ("raw", "name"),
+    [
+        (b"NVIDIA H100 NVL MIG 3g.47gb", "NVIDIA H100 NVL MIG 3g.47gb"),
+        (b"  Tesla T4   ", "Tesla T4"),
+        (b"RTX \xf8\x95 4090", "RTX \ufffd\ufffd 4090"),
+        (b" ", "sm_90"),
+    ],
+)
+def test_names_as_drivers_give_them(raw, name):
+    plug_in(dataclasses.replace(H100, name=os.fsdecode(raw)))
+    assert accel.list_devices()[0].name == name
+    assert accel.current_device_name() == name
+    assert torch.ops.torch_accel_ext.get_device_name() == name
+
+
+def test_a_driver_without_pci_addresses(monkeypatch):
+    monkeypatch.setenv("SIMULATED_CUDA_FAULT", "no-pci")
+    assert accel.list_devices()[0].pci_bus_id is None
+    assert accel.get_device_properties().pci_bus_id is None
+
+
+@pytest.mark.filterwarnings("ignore:CUDA initialization")
+def test_a_driver_that_does_not_start(monkeypatch):
+    monkeypatch.setenv("SIMULATED_CUDA_FAULT", "803")
+    assert accel.list_devices() == []
+    with pytest.raises(accel.NoAcceleratorError, match=r"did not start.*CUDA error 803"):
+        accel.current_device_name()
+
+
+def test_import_touches_no_device_and_the_first_query_starts_cuda():
+    run_python("import torch_accel_ext as a; a.current_accelerator(); a.get_device_name('cpu')")
+    assert starts() == []
+    assert not torch.cuda.is_initialized()
+    accel.current_device_name()
+    assert torch.cuda.is_initialized()
+
+
+def test_no_query_creates_a_context_or_switches_the_device(driver):
+    for device in (None, 0, 1, 2):
+        accel.get_device_properties(device)
+    accel.list_devices()
+    assert driver.simulatedContexts() == 0
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_repeated_query_leaves_the_driver_alone(driver):
+    accel.get_device_name(1)
+    before = driver.simulatedQueries()
+    assert before > 0
+    accel.get_device_name("cuda:1"), accel.get_device_uuid(1), accel.get_device_properties(1)
+    assert driver.simulatedQueries() == before
+
+
+def test_a_query_after_a_bad_fork_says_what_to_do():
+    accel.current_device_name()
+    error = in_fork(accel.current_device_name)
+    assert isinstance(error, RuntimeError)
+    assert "forked after it started" in str(error)
+    assert "list_devices()" in str(error)
+
+
+@pytest.mark.native
+def test_cuda_can_be_named_while_privateuse1_is_the_accelerator():
+    accel.testing.simulate(["Other"])
+    torch.cuda.set_device(1)
+    assert (accel.current_device_name(), accel.get_device_name("cuda")) == ("Other", A100.name)

@@ -1,0 +1,224 @@
+"""list_devices and find_device, which must leave the calling process as they found it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+
+import pytest
+import torch
+
+import torch_accel_ext as accel
+from helpers import add_plugin, in_fork, is_running, run, wait_for
+from simulated_cuda import A100, H100, MACHINE, MIG_1G, MIG_2G, T4, plug_in, starts
+
+cuda = pytest.mark.cuda
+NAMES = [gpu.name for gpu in MACHINE]
+
+
+def names(_=None):
+    return [device.name for device in accel.list_devices()]
+
+
+@cuda
+def test_a_fork_and_a_new_mask_still_work_afterwards(driver):
+    assert names() == NAMES
+    assert accel.find_device(T4.uuid) == torch.device("cuda", 2)
+    assert not driver.simulatedStarted()
+    assert in_fork(torch.cuda.get_device_name) == H100.name
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+    assert names() == [T4.name]
+    assert torch.cuda.get_device_name() == T4.name
+
+
+@cuda
+@pytest.mark.parametrize(
+    ("mask", "order", "expected"),
+    [
+        (None, "FASTEST_FIRST", MACHINE),
+        (None, "PCI_BUS_ID", (A100, T4, H100)),
+        ("2,0", "FASTEST_FIRST", (T4, H100)),
+        ("2,0", "PCI_BUS_ID", (H100, A100)),
+        (f"GPU-{T4.uuid},GPU-{A100.uuid}", "PCI_BUS_ID", (T4, A100)),
+        ("GPU-1309,GPU-7f57", "FASTEST_FIRST", (A100, H100)),
+        ("1,7,0", "FASTEST_FIRST", (A100,)),
+        ("", "FASTEST_FIRST", ()),
+    ],
+)
+def test_it_agrees_with_the_calls_in_this_process(driver, mask, order, expected):
+    os.environ["CUDA_DEVICE_ORDER"] = order
+    if mask is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    listed = accel.list_devices()
+    assert [str(device.uuid) for device in listed] == [gpu.uuid for gpu in expected]
+    assert listed == [accel.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    assert listed == accel.list_devices()
+
+
+@cuda
+def test_a_driver_that_has_started_is_asked_directly(driver):
+    assert torch.cuda.is_available()
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2"  # Too late to have any effect.
+    assert names() == NAMES
+    assert starts() == [os.getpid()]
+    assert not torch.cuda.is_initialized()
+
+
+@cuda
+def test_one_child_for_each_environment(driver):
+    accel.list_devices().clear()
+    assert names() == NAMES
+    accel.find_device(A100.pci)
+    assert len(starts()) == 1
+    assert not is_running(starts()[0])
+
+
+@cuda
+def test_the_child_does_not_import_torch(driver, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    os.environ["PYTHONPATH"] = str(tmp_path)
+    assert names() == NAMES
+
+
+@cuda
+def test_in_workers_forked_after_cuda_started(driver):
+    torch.cuda.init()
+    assert in_fork(names) == NAMES
+    loader = torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=names)
+    assert list(loader) == [NAMES, NAMES]
+
+
+@cuda
+def test_from_a_script_without_a_main_guard(driver, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import torch_accel_ext as a\nprint('once')\nprint(len(a.list_devices()))")
+    assert run(sys.executable, script).stdout == "once\n3\n"
+
+
+@cuda
+def test_noise_on_stdout(driver):
+    os.environ["SIMULATED_CUDA_FAULT"] = "noise"
+    assert names() == NAMES
+
+
+@cuda
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("hang", "no answer within 2 s"), ("crash", "killed by signal 6: simulated driver fault")],
+)
+def test_a_child_that_hangs_or_dies(driver, fault, message):
+    os.environ["SIMULATED_CUDA_FAULT"] = fault
+    for attempt in (1, 2):
+        began = time.monotonic()
+        with pytest.raises(RuntimeError, match=f"lists 'cuda' devices.*{message}"):
+            accel.list_devices(timeout=2)
+        assert time.monotonic() - began < 4
+        assert len(starts()) == attempt
+    with pytest.raises(ChildProcessError):
+        os.wait()
+
+
+@cuda
+def test_a_hanging_child_ends_though_its_parent_was_killed(driver, tmp_path):
+    os.environ["SIMULATED_CUDA_FAULT"] = "hang"
+    code = "import torch_accel_ext as a; a.list_devices(timeout=2)"
+    parent = subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path)
+    (child,) = wait_for(starts)
+    parent.kill()
+    assert parent.wait() == -signal.SIGKILL
+    wait_for(lambda: not is_running(child), timeout=10)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "error"), [(0, ValueError), (float("nan"), ValueError), ("1", TypeError)]
+)
+def test_a_bad_timeout(timeout, error):
+    with pytest.raises(error, match="timeout must be"):
+        accel.list_devices(timeout=timeout)
+
+
+PLUGIN = """
+import os, sys, torch
+started = False
+def _lazy_init():
+    global started
+    started = True
+def is_initialized(): return started
+def device_count(): return 2
+def get_device_name(index): return f"Chip {index} asked in {os.getpid()}"
+def register():
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", sys.modules[__name__])
+"""
+
+
+def import_plugin(folder, source):
+    (folder / "vendor.py").write_text(source)
+    sys.path.append(str(folder))
+    return __import__("vendor")
+
+
+def test_a_plugin_is_asked_in_a_child_until_it_has_started(tmp_path):
+    vendor = import_plugin(tmp_path, PLUGIN + "register()")
+    assert [name[:6] for name in names()] == ["Chip 0", "Chip 1"]
+    assert not vendor.started
+    vendor._lazy_init()
+    assert names()[1] == f"Chip 1 asked in {os.getpid()}"
+
+
+def test_a_plugin_that_its_import_does_not_set_up(tmp_path):
+    vendor = import_plugin(tmp_path, PLUGIN)
+    vendor.register()
+    with pytest.raises(accel.UnsupportedBackendError, match="starting their runtime in this"):
+        accel.list_devices()
+    assert not vendor.started
+
+
+def test_a_plugin_that_a_child_cannot_import():
+    add_plugin("npu", _lazy_init=lambda: pytest.fail("started"))
+    with pytest.raises(accel.UnsupportedBackendError, match="cannot import their device module"):
+        accel.list_devices()
+
+
+@cuda
+def test_find_device_takes_each_kind_of_identifier(driver):
+    for identifier in [
+        uuid.UUID(H100.uuid),
+        f" {H100.uuid.upper()}\n",
+        f"GPU-{H100.uuid}",
+        "gpu-7F57",
+        "0000:2a:00.0",
+        "00000000:2A:00.0",
+    ]:
+        assert accel.find_device(identifier) == torch.device("cuda", 0)
+    assert accel.find_device(torch.cuda.get_device_properties(1).uuid) == torch.device("cuda", 1)
+
+
+@cuda
+def test_find_device_errors(driver):
+    with pytest.raises(ValueError, match="ambiguous") as caught:
+        accel.find_device("GPU-7f5")
+    assert [gpu for gpu in MACHINE if gpu.uuid in str(caught.value)] == [H100, T4]
+    for identifier in ("GPU-0", "1", "0000:2a:00.1", uuid.UUID(int=0)):
+        with pytest.raises(LookupError) as caught:
+            accel.find_device(identifier)
+        assert all(gpu.uuid in str(caught.value) for gpu in MACHINE)
+    with pytest.raises(ValueError, match="empty"):
+        accel.find_device(" ")
+    with pytest.raises(TypeError, match="not int"):
+        accel.find_device(0)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with pytest.raises(LookupError, match="Visible devices: none"):
+        accel.find_device(H100.uuid)
+
+
+@cuda
+def test_find_device_under_mig(driver):
+    plug_in(MIG_2G, MIG_1G, A100)
+    assert accel.find_device("MIG-f39a").index == 1
+    with pytest.raises(ValueError, match="ambiguous"):
+        accel.find_device(H100.pci)
+    os.environ["CUDA_VISIBLE_DEVICES"] = f"2,MIG-{MIG_1G.mig_uuid}"
+    assert accel.find_device(torch.cuda.get_device_properties(1).uuid).index == 1

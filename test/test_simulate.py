@@ -1,0 +1,155 @@
+"""testing.simulate, and the CPU training that must survive it."""
+
+import threading
+import uuid
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+
+import torch_accel_ext as accel
+from helpers import add_plugin, in_fork, in_threads, job_variables, run_python
+
+pytestmark = pytest.mark.native
+simulate = accel.testing.simulate
+
+
+def test_torch_sees_the_devices():
+    torch.get_device_module()
+    big = accel.DeviceProperties(torch.device("cuda", 7), "Big", uuid.UUID(int=1), total_memory=5)
+    simulate(["Small", big])
+    assert torch.accelerator.current_accelerator(check_available=True) == torch.device("sim")
+    assert torch.accelerator.device_count() == 2
+    with torch.accelerator.device_index(1):
+        assert torch.get_device_module().get_device_name() == "Big"
+        assert accel.get_device_properties().to_dict() == {**big.to_dict(), "device": "sim:1"}
+        assert torch.accelerator.current_stream().device_index == 1
+        torch.accelerator.synchronize()
+    assert accel.current_device_name() == in_fork(accel.current_device_name) == "Small"
+    with pytest.raises((ValueError, RuntimeError), match="number of simulated devices is 2"):
+        torch.accelerator.set_device_index(2)
+    with pytest.raises((RuntimeError, NotImplementedError), match="sim"):
+        torch.empty(1, device="sim")
+
+
+def test_a_second_call_replaces_the_devices_in_every_thread():
+    simulate(["A", "B", "C"])
+    torch.accelerator.set_device_index(2)
+    assert accel.current_device_name() == "C"
+    thread = threading.Thread(target=simulate, args=(["D"],))
+    thread.start()
+    thread.join()
+    assert accel.current_device_name() == "D"
+    assert [device.name for device in accel.list_devices()] == ["D"]
+    with pytest.raises(ValueError, match="the only valid index is 0"):
+        accel.get_device_name(2)
+    simulate([])
+    assert not torch.accelerator.is_available()
+    with pytest.raises(accel.NoAcceleratorError):
+        accel.current_device_name()
+
+
+@pytest.mark.parametrize(
+    ("devices", "error"),
+    [
+        ("A", TypeError),
+        (2, TypeError),
+        ([1], TypeError),
+        ([" "], ValueError),
+        (["A"] * 128, ValueError),
+    ],
+)
+def test_bad_devices_change_nothing(devices, error):
+    simulate(["Kept"])
+    with pytest.raises(error, match="device"):
+        simulate(devices)
+    assert accel.current_device_name() == "Kept"
+
+
+def test_it_leaves_a_real_plugin_alone():
+    add_plugin("npu", get_device_name=lambda index: "Real")
+    with pytest.raises(RuntimeError, match="'npu' has taken PrivateUse1"):
+        simulate(["A"])
+    assert accel.current_device_name() == "Real"
+
+
+def train(forward=lambda model, x: model(x), optimizer=torch.optim.Adam, wrap=lambda model: model):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    wrapped, step = wrap(model), optimizer(model.parameters(), lr=0.1).step
+    for _ in range(2):
+        forward(wrapped, torch.randn(8, 4, requires_grad=True)).sum().backward()
+        step()
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def checkpointed(reentrant):
+    checkpoint = torch.utils.checkpoint.checkpoint
+    return lambda: train(lambda model, x: checkpoint(model, x, use_reentrant=reentrant))
+
+
+def forked_rng():
+    torch.manual_seed(0)
+    with torch.random.fork_rng():
+        torch.rand(5)
+    if hasattr(torch, "sim"):
+        with torch.random.fork_rng(device_type="sim"):
+            torch.rand(5)
+    return torch.rand(2).tolist()
+
+
+def pinned(workers):
+    def load():
+        loader = torch.utils.data.DataLoader(range(4), 2, pin_memory=True, num_workers=workers)
+        return [batch.tolist() for batch in loader]
+
+    return load
+
+
+def distributed():
+    backend = None if hasattr(torch, "sim") else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.barrier()
+    return train(wrap=torch.nn.parallel.DistributedDataParallel)
+
+
+WORK = {
+    "adam": train,
+    "sgd": lambda: train(optimizer=torch.optim.SGD),
+    "compile": lambda: train(wrap=lambda model: torch.compile(model, backend="aot_eager")),
+    "inductor": lambda: torch.compile(lambda x: x * 2 + 1)(torch.ones(3)).tolist(),
+    "checkpoint": checkpointed(False),
+    "reentrant checkpoint": checkpointed(True),
+    "fork_rng": forked_rng,
+    "pin_memory": pinned(0),
+    "pin_memory with workers": pinned(1),
+    "default process group": distributed,
+}
+
+
+@pytest.mark.parametrize("work", WORK.values(), ids=WORK)
+def test_cpu_training_gives_the_same_result(work):
+    expected = in_fork(work)
+    assert isinstance(expected, list)
+    simulate(["A", "B"])
+    torch.accelerator.set_device_index(1)
+    assert work() == expected
+
+
+@pytest.mark.parametrize("backend", ["gloo", None])
+def test_two_ranks_reduce_and_meet_at_a_barrier(backend):
+    code = f"""
+        import torch, torch.distributed as dist, torch_accel_ext as accel
+        accel.testing.simulate(["A", "B"])
+        dist.init_process_group({backend!r})
+        torch.accelerator.set_device_index(dist.get_rank())
+        total = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(total)
+        dist.barrier()
+        dist.destroy_process_group()
+        print(total.item(), accel.current_device_name())
+    """
+    job = job_variables(2)
+    ranks = in_threads(lambda rank: run_python(code, env={**job, "RANK": rank}), 2)
+    assert [rank.stdout.splitlines()[-1] for rank in ranks] == ["3 A", "3 B"]

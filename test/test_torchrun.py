@@ -1,0 +1,201 @@
+"""The audit in real jobs on loopback, over the simulated driver and simulated devices."""
+
+import json
+import os
+import re
+import sys
+import textwrap
+
+import pytest
+
+from helpers import ROOT, cli, free_port, in_threads, job_variables, run, run_python
+from simulated_cuda import A100, H100, MIG_1G, MIG_2G, T4, Gpu, variables
+
+cuda = pytest.mark.cuda
+AUDIT = ("-m", "torch_accel_ext", "audit")
+TWINS = [Gpu(H100.name, f"{H100.uuid[:-1]}{n}", f"0000:4{n}:00.0") for n in range(3)]
+
+
+def torchrun(ranks, *arguments, port=None, **options):
+    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
+    return run(
+        sys.executable,
+        *launcher.split(),
+        f"--master-port={port or free_port()}",
+        *arguments,
+        **options,
+    )
+
+
+def verdict(text):
+    return [(finding["kind"], finding["ranks"]) for finding in json.loads(text)["findings"]]
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(code):
+        imports = "import os, time, torch, torch.distributed as dist, torch_accel_ext as accel\n"
+        path = tmp_path / "job.py"
+        path.write_text(f"{imports}rank = int(os.environ['RANK'])\n{textwrap.dedent(code)}")
+        return path
+
+    return write
+
+
+@cuda
+def test_a_healthy_job(tmp_path):
+    output = tmp_path / "out" / "audit.json"
+    output.parent.mkdir()
+    output.write_text("old")
+    result = torchrun(2, *AUDIT, "--output", output, "--require-name", "H100", env=variables(TWINS))
+    assert result.stdout == f"Hardware audit of 2 ranks: ok\n  ranks 0-1: {H100.name}\n"
+    document = json.loads(output.read_text())
+    assert (document["schema_version"], document["findings"]) == (1, [])
+    assert [r["device"]["uuid"] for r in document["records"]] == [gpu.uuid for gpu in TWINS[:2]]
+    assert list(output.parent.iterdir()) == [output]
+
+
+@cuda
+def test_a_shared_device_fails_unless_allowed():
+    env = {**variables(), "CUDA_VISIBLE_DEVICES": "1"}
+    result = torchrun(2, *AUDIT, "--json", env=env, status=1)
+    assert verdict(result.stdout) == [("shared_device", [0, 1])]
+    assert "warning shared_device" in torchrun(2, *AUDIT, "--allow-shared", env=env).stdout
+
+
+@cuda
+def test_mig_instances_and_more_ranks_than_devices():
+    result = torchrun(3, *AUDIT, "--json", env=variables([MIG_1G, MIG_2G]), status=1)
+    assert verdict(result.stdout) == [
+        ("query_failed", [2]),
+        ("shared_card", [0, 1]),
+        ("mixed_hardware", [1]),
+    ]
+
+
+def two_nodes(arguments, envs, status):
+    port = free_port()
+
+    def node(index):
+        options = "--nnodes=2", f"--node-rank={index}", *AUDIT, *arguments[index]
+        return torchrun(2, *options, port=port, env=envs[index], status=status).stdout
+
+    first, second = in_threads(node, 2)
+    assert second == ""
+    return first
+
+
+@cuda
+def test_the_job_in_the_readme():
+    envs = [variables([H100, A100]), {**variables(TWINS), "CUDA_VISIBLE_DEVICES": "1"}]
+    output = two_nodes([[], []], envs, status=1)
+
+    def without_host_and_wrapping(text):
+        return re.sub(r"(ranks? [\d-]+) \(\S+\)", r"\1", " ".join(text.split()))
+
+    assert "error shared_device: ranks 2-3" in output
+    readme = (ROOT / "README.md").read_text()
+    assert without_host_and_wrapping(output) in without_host_and_wrapping(readme)
+
+
+@pytest.mark.native
+def test_two_nodes_of_simulated_devices():
+    arguments = [["--json", "--simulate", "A", "--simulate", name] for name in "AB"]
+    output = two_nodes(arguments, [{}, {}], status=0)
+    assert verdict(output) == [("mixed_hardware", [3])]
+    assert json.loads(output)["simulated"] is True
+
+
+def test_a_rank_that_never_arrives_and_a_malformed_record(script):
+    path = script("""
+        import socket
+        from torch_accel_ext.__main__ import main
+        if rank == 2:
+            socket.gethostname = lambda: 404
+        if rank != 1:
+            raise SystemExit(main(["audit", "--json", "--timeout", "8"]))
+    """)
+    result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
+    assert verdict(result.stdout) == [("missing_rank", [1]), ("query_failed", [2])]
+
+
+def test_without_rank_0_the_others_say_why():
+    result = cli("audit", "--timeout", "1", env={**job_variables(2), "RANK": 1}, status=1)
+    assert "which rank 0 hosts, could not be reached" in result.stderr
+    assert result.stdout == ""
+
+
+BEFORE_AND_AFTER = """
+    def report():
+        found = accel.audit(device="cpu")
+        assert (found.ok, found.world_size, len(found.records)) == (True, 2, 0 if rank else 2)
+
+    time.sleep(0 if rank else 1)
+    report(), report()
+    dist.init_process_group("gloo")
+    del os.environ["MASTER_PORT"]  # From here on, the group's store must be used.
+    report()
+    total = torch.ones(())
+    dist.all_reduce(total)
+    assert total == 2
+    report()  # Rank 0 exits at once, and may take the store along.
+"""
+
+
+def test_before_and_after_init_process_group_on_torchruns_store(script):
+    torchrun(2, script(BEFORE_AND_AFTER))
+
+
+def test_before_and_after_init_process_group_where_rank_0_hosts(script):
+    path, job = script(BEFORE_AND_AFTER), job_variables(2)
+    ranks = in_threads(lambda rank: run(sys.executable, path, env={**job, "RANK": rank}), 2)
+    assert [rank.stderr for rank in ranks] == ["", ""]
+
+
+def test_rank_0_outlives_a_slow_reader():
+    code = """
+        import os, signal, subprocess, torch.distributed as dist
+        import torch_accel_ext as accel
+
+        port = int(os.environ["MASTER_PORT"])
+        if os.environ["RANK"] == "0":
+            store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+            # Stop rank 1 once it waits, and enter it into the round that rank 0 will lead.
+            store.wait(["torch_accel_ext/audit/2/0/arrivals"])
+            store.append("torch_accel_ext/audit/2/1/arrivals", "1,")
+            reader = int(store.get("pid"))
+            os.kill(reader, signal.SIGSTOP)
+            subprocess.Popen(f"sleep 2; kill -CONT {reader}", shell=True)
+        else:
+            store = dist.TCPStore("127.0.0.1", port)
+            store.set("pid", str(os.getpid()))
+        print(accel.audit(store=store, device="cpu").ok, flush=True)
+        os._exit(0)
+    """
+    job = job_variables(2)
+    ranks = in_threads(lambda rank: run_python(code, env={**job, "RANK": rank}), 2)
+    assert [rank.stdout for rank in ranks] == ["True\n", "True\n"]
+
+
+@cuda
+def test_an_elastic_restart_on_different_hardware(script):
+    path = script("""
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0" if is_first else str(rank + 1)
+        time.sleep(0 if is_first else 2 * rank)  # Rank 0 finds only rank 1's old record at first.
+        report = accel.audit()
+        if rank == 0:
+            print(report.to_json(), flush=True)
+            raise SystemExit(is_first)
+    """)
+    first, second = torchrun(2, "--max-restarts=1", path, env=variables()).stdout.splitlines()
+    assert verdict(first) == [("shared_device", [0, 1])]
+    assert verdict(second) == [("mixed_hardware", [1])]
+    assert [r["device"]["name"] for r in json.loads(second)["records"]] == [A100.name, T4.name]
+
+
+def test_output_that_cannot_be_written_loses_no_report(tmp_path):
+    result = cli("audit", "--output", tmp_path / "absent" / "audit.json", status=1)
+    assert "cannot write" in result.stderr
+    assert result.stdout.startswith("Hardware audit of 1 rank: ok")
+    assert os.listdir(tmp_path) == []
