@@ -5,6 +5,7 @@
 
 #include "core.h"
 #include "cuda_driver.h"
+#include "ops.h"
 #include "simulated.h"
 
 namespace py = pybind11;
@@ -127,7 +128,10 @@ PYBIND11_MODULE(_C, m) {
   if (PyModule_AddFunctions(m.ptr(), queries) != 0) {
     throw py::error_already_set();
   }
-  m.def("connect", [](py::object dispatch) { host.dispatch = dispatch; });
+  m.def("connect", [](py::object dispatch) {
+    host.dispatch = dispatch;
+    registerOps();
+  });
   m.def("_accelerator_getDeviceName", &getDeviceName);
   m.def("forget", [](py::handle type) { forget(unwrap(type).type()); });
   m.def("guard_device_count", [](py::handle type) -> py::object {

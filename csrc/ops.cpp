@@ -1,4 +1,4 @@
-// torch.ops.torch_accel_ext. _fallback.py registers the same schemas.
+#include "ops.h"
 
 #include <torch/library.h>
 
@@ -36,7 +36,7 @@ void uuidKernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 // The argument is Any because the conversion to Device would turn 256 and
 // "cuda:256" into device 0 before a kernel could object. CONSERVATIVE keeps
 // TorchScript from folding a call, whose answer depends on the current device.
-TORCH_LIBRARY(torch_accel_ext, m) {
+void define(torch::Library& m) {
   constexpr auto kImpure = c10::AliasAnalysisKind::CONSERVATIVE;
   m.def(
       torch::schema("get_device_name(Any? device=None) -> str", kImpure),
@@ -47,4 +47,19 @@ TORCH_LIBRARY(torch_accel_ext, m) {
 }
 
 } // namespace
+
+void registerOps() {
+  // Never destroyed: another thread may be inside an op when the process exits.
+  static torch::Library* library = nullptr;
+  if (!library) {
+    library = new torch::Library(
+        torch::Library::DEF,
+        "torch_accel_ext",
+        std::nullopt,
+        __FILE__,
+        __LINE__);
+    define(*library);
+  }
+}
+
 } // namespace torch_accel_ext
