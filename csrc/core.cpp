@@ -27,13 +27,24 @@ const Host* host = nullptr;
 std::array<std::atomic<Table*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> tables{};
 
 DeviceType accelerator() {
-  // Stock torch never reports XLA, so with its guard around the host decides.
-  const auto type = at::getAccelerator(/*checked=*/false);
-  if (type && (type == DeviceType::PrivateUse1 ||
-               !hasDeviceGuardImpl(DeviceType::XLA))) {
-    return *type;
+  if (c10::is_privateuse1_backend_registered()) {
+    return DeviceType::PrivateUse1;
   }
-  return host->accelerator();
+  // Stock torch never reports XLA, so with its guard around the host decides.
+  if (hasDeviceGuardImpl(DeviceType::XLA)) {
+    return host->accelerator();
+  }
+  // Only the two above can displace an accelerator once torch has one, and
+  // asking torch each time would take a quarter of a query.
+  static std::atomic<DeviceType> known{DeviceType::CPU};
+  if (known == DeviceType::CPU) {
+    const auto type = at::getAccelerator(/*checked=*/false);
+    if (!type) {
+      return host->accelerator();
+    }
+    known = *type;
+  }
+  return known;
 }
 
 int64_t currentIndex(DeviceType type, Table& table) {

@@ -105,6 +105,7 @@ def test_a_query_after_a_bad_fork_says_what_to_do():
 
 @pytest.mark.native
 def test_cuda_can_be_named_while_privateuse1_is_the_accelerator():
+    assert accel.current_device_name() == H100.name
     accel.testing.simulate(["Other"])
     torch.cuda.set_device(1)
     assert (accel.current_device_name(), accel.get_device_name("cuda")) == ("Other", A100.name)

@@ -1,7 +1,8 @@
 """Ask what hardware a PyTorch program runs on, whatever the backend."""
 
-from . import testing
-from ._audit import AuditReport, Finding, audit
+import importlib
+from typing import TYPE_CHECKING
+
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._listing import find_device, list_devices
 from ._properties import DeviceProperties
@@ -15,6 +16,23 @@ from ._queries import (
     is_accelerator,
     register_backend,
 )
+
+if TYPE_CHECKING:
+    from . import testing
+    from ._audit import AuditReport, Finding, audit
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import these on first use: they would double the time of every import."""
+        if name == "testing":
+            return importlib.import_module(".testing", __name__)
+        if name in ("AuditReport", "Finding", "audit"):
+            return getattr(importlib.import_module("._audit", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AuditReport",

@@ -15,6 +15,16 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def traced_as(stand_in: Callable[..., object]) -> Callable[[_Function], _Function]:
+    """Have dynamo trace another function in place of calls to this one, at no cost outside it."""
+
+    def mark(function: _Function) -> _Function:
+        function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
 def never_compiled(function: _Function) -> _Function:
     """Keep dynamo from compiling the function, or its callees, when it runs after a graph break."""
     with contextlib.suppress(AttributeError):  # A private interface, so it may go.

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from . import _dispatch, _tracing
 from ._backends.registered import Registration, registrations
 from ._core import core
-from ._dynamo_marks import constant_when_compiled
+from ._dynamo_marks import constant_when_compiled, traced_as
 from ._properties import DeviceProperties
 
 Device: TypeAlias = torch.device | str | int | None
@@ -33,10 +33,12 @@ def current_device_name() -> str:
         UnsupportedBackendError: The backend cannot name its devices.
     """
     if is_dynamo_compiling():
-        return _tracing.properties(None).name
+        return _tracing.name()
     return _current_name()
 
 
+# With an explicit index, even the test for compilation would be a third of the call.
+@traced_as(_tracing.name)
 def get_device_name(device: Device = None, /) -> str:
     """Return the hardware name of a device. For "cpu" it is the processor's model name.
 
@@ -52,8 +54,6 @@ def get_device_name(device: Device = None, /) -> str:
         ValueError: The index is out of range, the string is malformed or the type is absent.
         TypeError: `device` has another type.
     """
-    if is_dynamo_compiling():
-        return _tracing.properties(device).name
     return _name(device)
 
 

@@ -33,6 +33,10 @@ def invalidate() -> None:
     _epoch = str(next(_epochs))
 
 
+def name(device: object = None, /) -> str:
+    return properties(device).name
+
+
 def properties(device: object) -> DeviceProperties:
     if isinstance(device, int) and not isinstance(device, bool):
         device = operator.index(device)  # Makes a symbolic int concrete.
