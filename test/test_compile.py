@@ -41,7 +41,8 @@ def test_a_first_call_leaves_no_node_and_follows_the_device(start_machine, insta
     assert graphs == [["add"]] * 3
 
 
-def test_every_field_of_the_properties(start_machine):
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_every_field_of_the_properties(start_machine, dynamic):
     start_machine()
 
     def fields(x):
@@ -50,7 +51,7 @@ def test_every_field_of_the_properties(start_machine):
         values = p.device, p.name, p.uuid, p.vendor_id, p.pci_bus_id, p.total_memory
         return x + 1, values, p.architecture, p.slug, f"{p.uuid}", same, p.to_dict(), p
 
-    function, graphs = compiled(fields)
+    function, graphs = compiled(fields, dynamic=dynamic)
     for index in (0, 1):
         torch.accelerator.set_device_index(index)
         assert function(torch.zeros(())) == fields(torch.zeros(()))

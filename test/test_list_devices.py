@@ -64,6 +64,7 @@ def test_a_driver_that_has_started_is_asked_directly(driver):
     assert names() == NAMES
     assert starts() == [os.getpid()]
     assert not torch.cuda.is_initialized()
+    assert accel.get_device_name(2) == T4.name
 
 
 @cuda
@@ -220,5 +221,6 @@ def test_find_device_under_mig(driver):
     assert accel.find_device("MIG-f39a").index == 1
     with pytest.raises(ValueError, match="ambiguous"):
         accel.find_device(H100.pci)
-    os.environ["CUDA_VISIBLE_DEVICES"] = f"2,MIG-{MIG_1G.mig_uuid}"
-    assert accel.find_device(torch.cuda.get_device_properties(1).uuid).index == 1
+    os.environ["CUDA_VISIBLE_DEVICES"] = f"MIG-{MIG_1G.mig_uuid},2"
+    for index in (0, 1):
+        assert accel.find_device(torch.cuda.get_device_properties(index).uuid).index == index

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from helpers import XLA_VARIABLES, cli, run
-from simulated_cuda import H100, starts
+from simulated_cuda import H100
 
 pytestmark = pytest.mark.xla
 
@@ -109,16 +109,14 @@ def test_privateuse1_comes_first(script):
 
 @pytest.mark.cuda
 def test_the_cpu_plugin_does_not_displace_a_visible_gpu(script, driver):
-    script("""
-        import os, torch_xla
-        assert accel.current_accelerator().type == "cuda" and not accel.is_accelerator("xla")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        assert accel.current_accelerator().type == "xla"
+    code = """
+        import torch_xla
+        print(accel.current_accelerator(), accel.is_accelerator("xla"), has_started())
         assert not torch.cuda.is_initialized()
-        assert str(os.getpid()) not in open(os.environ["SIMULATED_CUDA_LOG"]).read().split()
-    """)
-    assert len(starts()) == 2
-    assert script("import torch_xla; print(accel.current_device_name())") == f"{H100.name}\n"
+        print(accel.current_device_name())
+    """
+    assert script(code) == f"cuda False False\n{H100.name}\n"
+    assert script(code, CUDA_VISIBLE_DEVICES="") == "xla True False\ncpu\n"
 
 
 def test_compilation_needs_an_index_or_breaks_the_graph(script):

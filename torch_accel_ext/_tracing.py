@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import operator
 from typing import Any
-from uuid import UUID
 
 import torch
 
@@ -25,6 +24,14 @@ _ERRORS = (NoAcceleratorError, UnsupportedBackendError, ValueError, TypeError)
 _epochs = itertools.count(1)
 # Dynamo guards on this too. It is a string because an int that changes would become symbolic.
 _epoch = "0"
+
+
+class _Uuids:
+    """Holds each UUID as an attribute, for traced code to read like any other global.
+
+    Dynamo cannot compare or print one that a folded call returns, and torch 2.9 cannot format
+    one that traced code has built.
+    """
 
 
 def invalidate() -> None:
@@ -58,7 +65,7 @@ def properties(device: object) -> DeviceProperties:
     return DeviceProperties(
         torch.device(type_name) if index is None else torch.device(type_name, index),
         name,
-        None if uuid is None else UUID(int=uuid),
+        None if uuid is None else getattr(_Uuids, uuid),
         *rest,
     )
 
@@ -70,14 +77,16 @@ def _ask_outside_the_graph(device: object) -> DeviceProperties:
 
 @constant_when_compiled
 def _fold(device: object, epoch: str) -> tuple[int | None, Any]:
-    """The answer as plain constants, since dynamo cannot compare or print a folded UUID."""
+    """The answer, or the error, as plain constants."""
     try:
         found = core.properties(device)
     except _ERRORS as error:
         return next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), str(error)
     _, name, _, *rest = (getattr(found, field.name) for field in dataclasses.fields(found))
     guard = _guard_for(found.device) if _dispatch.parse(device)[1] is None else None
-    uuid = None if found.uuid is None else found.uuid.int
+    uuid = None if found.uuid is None else f"uuid_{found.uuid.hex}"
+    if uuid and not hasattr(_Uuids, uuid):
+        setattr(_Uuids, uuid, found.uuid)
     return None, (guard, found.device.type, found.device.index, name, uuid, *rest)
 
 

@@ -2,6 +2,8 @@
 
 from uuid import UUID
 
+import torch
+
 from .._native import HAVE_NATIVE, native
 from .._properties import DeviceProperties, canonical_pci_address
 from .._text import clean
@@ -15,6 +17,21 @@ class CudaBackend(ModuleBackend):
     def why_empty(self) -> str:
         reason = cuda_driver.start() or "torch cannot use the driver, which may be too old for it"
         return f"torch was built with CUDA, but {reason}"
+
+    def _initialize(self) -> None:
+        try:
+            super()._initialize()
+        except torch.cuda.DeferredCudaCallError as error:
+            # torch 2.9 cannot finish starting where a name is not UTF-8. The driver is up.
+            if not isinstance(error.__cause__, UnicodeDecodeError):
+                raise
+
+    def current_index(self) -> int:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+    def _count(self) -> int:
+        # torch.cuda.device_count() may parse the mask itself, and then disagree with the driver.
+        return torch._C._cuda_getDeviceCount()
 
     def describe(self, index: int) -> DeviceProperties:
         return self._properties(index, _ask_driver(index))

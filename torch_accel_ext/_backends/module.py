@@ -63,12 +63,15 @@ class ModuleBackend(Backend):
                 raise NoAcceleratorError(self.why_empty())
             if self._call("_is_in_bad_fork"):
                 raise self._bad_fork()
-            self._call("_lazy_init" if hasattr(self.module, "_lazy_init") else "init")
+            self._initialize()
             if self._count() == 0:
                 raise NoAcceleratorError(self.why_empty())
             _started.add(self.type)
         finally:
             _starting.remove(self.type)
+
+    def _initialize(self) -> None:
+        self._call("_lazy_init" if hasattr(self.module, "_lazy_init") else "init")
 
     def was_forked_while_starting(self) -> bool:
         return self.type in _forked_while_starting
