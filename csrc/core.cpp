@@ -87,10 +87,14 @@ void setHost(const Host* newHost) {
   for (size_t type = 0; type < tables.size(); ++type) {
     forget(static_cast<DeviceType>(type));
   }
-  // A runtime may not survive a fork. Let the host say so, not the guard.
+  // A runtime may not survive a fork. Let the host say so, and not only for
+  // the devices that the parent happened to leave out.
   pthread_atfork(nullptr, nullptr, [] {
     for (auto& table : tables) {
       table.load()->started = false;
+      for (auto& record : table.load()->records) {
+        record = nullptr;
+      }
     }
   });
 }

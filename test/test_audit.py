@@ -41,7 +41,7 @@ def offer(*devices):
     accel.register_backend("npu", describe, count=devices.__len__)
 
 
-def job(devices, *, store=None, hosts=None, delays=(), absent=(), **options):
+def job(devices, *, store=None, hosts=None, delays=(), absent=(), timeouts=(), **options):
     """The report of each rank that takes part. Rank r describes devices[r]."""
     store = store or dist.HashStore()
     delays = dict(delays)
@@ -51,8 +51,9 @@ def job(devices, *, store=None, hosts=None, delays=(), absent=(), **options):
             return None
         this_thread.host = f"node-{hosts[index]}" if hosts else "node-a"
         time.sleep(delays.get(index, 0))
+        own = {**options, "timeout": timeouts[index]} if timeouts else options
         return accel.audit(
-            device=devices[index], store=store, rank=index, world_size=len(devices), **options
+            device=devices[index], store=store, rank=index, world_size=len(devices), **own
         )
 
     reports = [report for report in in_threads(rank, len(devices)) if report]
@@ -188,6 +189,25 @@ def test_late_ranks_get_the_same_verdict(delays, absent, missing):
     report = job([0, 1, 2], store=store, delays=delays, absent=absent, timeout=2)[0]
     assert verdict(report) == ([("missing_rank", "error", missing)] if missing else [])
     assert job([0, 1, 2], store=store, timeout=10)[0].ok
+
+
+@pytest.mark.parametrize("timeouts", [(200, 1), (1, 200)])
+def test_the_earliest_deadline_holds_for_all(timeouts):
+    offer(*map(card, (1, 2, 3)))
+    began = time.monotonic()
+    report = job([0, 1, 2], absent=[2], timeouts=timeouts)[0]
+    assert verdict(report) == [("missing_rank", "error", [2])]
+    assert time.monotonic() - began < 2.5
+
+
+def test_a_query_that_hangs_is_a_finding():
+    offer()
+    accel.register_backend("npu", lambda index: time.sleep(600))
+    began = time.monotonic()
+    report = accel.audit(timeout=1)
+    assert time.monotonic() - began < 2
+    assert verdict(report) == [("query_failed", "error", [0])]
+    assert "no answer within the timeout" in report.findings[0].message
 
 
 @pytest.mark.parametrize("moment", [1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])

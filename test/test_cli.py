@@ -78,7 +78,7 @@ def test_import_serves_any_plugin(tmp_path):
 
 @pytest.mark.cuda
 def test_a_hanging_driver_is_a_failure(driver):
-    result = cli("list", "--timeout", "1", env={"SIMULATED_CUDA_FAULT": "hang"}, status=1)
+    result = cli("--timeout", "1", env={"SIMULATED_CUDA_FAULT": "hang"}, status=1)
     assert (result.stdout, "no answer within 1 s" in result.stderr) == ("", True)
 
 

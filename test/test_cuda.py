@@ -95,9 +95,10 @@ def test_a_repeated_query_leaves_the_driver_alone(driver):
     assert driver.simulatedQueries() == before
 
 
-def test_a_query_after_a_bad_fork_says_what_to_do():
+@pytest.mark.parametrize("device", [None, 0, 1])
+def test_a_query_after_a_bad_fork_says_what_to_do(device):
     accel.current_device_name()
-    error = in_fork(accel.current_device_name)
+    error = in_fork(lambda: accel.get_device_name(device))
     assert isinstance(error, RuntimeError)
     assert "forked after it started" in str(error)
     assert "list_devices()" in str(error)

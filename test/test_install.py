@@ -120,6 +120,7 @@ def test_eight_processes_on_a_cold_cache_compile_once(installed):
 
 
 def test_without_isolation_the_binary_is_installed_and_another_torch_never_loads_it(venv, tmp_path):
+    venv.pip("install", "ninja")
     venv.pip("install", "--no-build-isolation", copy_of_the_project(tmp_path))
     (shipped,) = venv.site.glob("torch_accel_ext/*.so")
     result = venv.ask(CXX="/nonexistent")

@@ -111,7 +111,7 @@ def test_no_accelerator_says_which_part_is_missing():
     """
     message = run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     if torch.version.cuda:
-        assert "no NVIDIA driver" in message or "no device is visible" in message
+        assert "no NVIDIA driver" in message or "no device was visible" in message
     else:
         assert "built without one" in message
 

@@ -73,6 +73,15 @@ def test_mig_instances_and_more_ranks_than_devices():
     ]
 
 
+@cuda
+@pytest.mark.parametrize(("fault", "cause"), [("999", "CUDA error 999"), ("hang", "no answer")])
+def test_a_driver_that_is_broken_everywhere_is_no_cpu_job(fault, cause):
+    env = {**variables(), "SIMULATED_CUDA_FAULT": fault}
+    result = cli("audit", "--json", "--timeout", "4", env=env, status=1, timeout=60)
+    assert verdict(result.stdout) == [("query_failed", [0])]
+    assert cause in result.stdout
+
+
 def two_nodes(arguments, envs, status):
     port = free_port()
 
@@ -150,6 +159,23 @@ def test_before_and_after_init_process_group_where_rank_0_hosts(script):
     path, job = script(BEFORE_AND_AFTER), job_variables(2)
     ranks = in_threads(lambda rank: run(sys.executable, path, env={**job, "RANK": rank}), 2)
     assert [rank.stderr for rank in ranks] == ["", ""]
+
+
+def test_between_process_groups_where_rank_0_hosts(script):
+    path = script("""
+        for audits_first in (True, False, True, True):
+            if audits_first:
+                assert accel.audit(device="cpu", timeout=30).ok
+            else:
+                time.sleep(2 - 2 * rank)  # Rank 1 would find its old address in a store that stayed.
+            dist.init_process_group("gloo")
+            dist.barrier()
+            time.sleep(0 if rank or audits_first else 1)  # The next audit finds the store still up.
+            dist.destroy_process_group()
+            time.sleep(audits_first)
+    """)
+    job = job_variables(2)
+    in_threads(lambda rank: run(sys.executable, path, env={**job, "RANK": rank}, timeout=100), 2)
 
 
 def test_rank_0_outlives_a_slow_reader():

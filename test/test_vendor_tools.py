@@ -147,7 +147,7 @@ def test_a_tool_that_hangs_is_killed_with_its_children(tool, tmp_path):
 def test_verify_without_a_device_is_no_pass(tool):
     tool("nvidia-smi", nvidia_smi())
     result = cli("verify", "--json", env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
-    assert "no device is visible" in json.loads(result.stdout)["error"]
+    assert "no device was visible" in json.loads(result.stdout)["error"]
 
 
 def test_xpu_smi_lists_the_card_of_a_tile(tool):

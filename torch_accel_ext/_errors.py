@@ -7,6 +7,10 @@ class NoAcceleratorError(RuntimeError):
     __module__ = "torch_accel_ext"
 
 
+class DriverError(NoAcceleratorError):
+    """The driver is there and does not work. To an audit that is a fault, not a CPU machine."""
+
+
 class UnsupportedBackendError(NotImplementedError):
     """The backend cannot answer this question about its devices."""
 

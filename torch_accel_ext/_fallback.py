@@ -1,5 +1,6 @@
 """The compiled core's cache and ops in Python, for where the extension cannot be built."""
 
+import os
 from uuid import UUID
 
 import torch
@@ -9,6 +10,7 @@ from ._dynamo_marks import never_compiled
 from ._properties import DeviceProperties
 
 _tables: dict[torch.device, dict[int, DeviceProperties]] = {}
+os.register_at_fork(after_in_child=_tables.clear)
 
 
 @never_compiled

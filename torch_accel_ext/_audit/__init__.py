@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-import threading
+import time
 from typing import TYPE_CHECKING
 
 from .._child import check_timeout
 from .._dispatch import split
 from .._queries import Device
 from .._text import shorten
-from .deadline import Deadline
+from .deadline import Deadline, call_in_time
 from .exchange import Exchange, Judge
 from .job import Job, locate
 from .judge import judge
@@ -57,11 +57,11 @@ def audit(
     if device is not None:
         split(device)  # A malformed argument is the caller's mistake, not a finding.
     job = locate(store, rank, world_size)
-    own = describe_rank(job.rank, device)
+    own = describe_rank(job.rank, device, deadline)
     verdict_on = functools.partial(
         judge, world_size=job.world_size, require_name=pattern, allow_shared=allow_shared
     )
-    if job.connect is None:
+    if job.world_size == 1:
         return verdict_on({0: own})
     deadline.keep_closing_time()
     return _exchange_in_time(job, own, verdict_on, deadline)
@@ -79,39 +79,43 @@ def _compile(require_name: str | re.Pattern[str] | None) -> re.Pattern[str] | No
 
 
 def _exchange_in_time(job: Job, own: Record, verdict_on: Judge, deadline: Deadline) -> AuditReport:
-    """Talk to the store from a thread, as a call to a frozen store ignores every timeout."""
-    results: list[AuditReport | Exception] = []
+    verdicts: list[AuditReport] = []
 
     def take_part() -> None:
-        assert job.connect is not None
-        try:
-            exchange = Exchange(job.connect(deadline), job.rank, job.world_size, deadline)
-            results.append(exchange.agree(own, verdict_on))
+        store = job.connect(deadline)
+        exchange = Exchange(store, job.rank, job.world_size, deadline)
+        verdicts.append(exchange.agree(own, verdict_on))
+        with job.parting(store, deadline):
             exchange.leave()
-        except Exception as error:
-            results.append(error)
 
-    thread = threading.Thread(target=take_part, name="torch_accel_ext.audit", daemon=True)
-    thread.start()
+    def keep_trying() -> str:
+        """Returns the trouble as text: an exception would keep the store alive."""
+        while True:
+            try:
+                take_part()
+                return ""
+            except (OSError, RuntimeError, ValueError) as error:
+                # The store may have been that of a process group which rank 0 was just ending.
+                if verdicts or not job.is_guest_of_rank_0 or time.monotonic() >= deadline.cutoff:
+                    return str(error)
+            time.sleep(0.1)
+
     try:
-        thread.join(deadline.left())
+        # The extra moment lets the thread see the deadline for itself, and drop the store.
+        trouble = call_in_time(keep_trying, deadline.left() + 0.1)
+    except TimeoutError as error:
+        trouble = str(error)
     finally:
         deadline.expire()
-        thread.join(0.1)
-    result = results[0] if results else TimeoutError("no answer within the timeout")
-    if isinstance(result, AuditReport):
-        return result
-    if not isinstance(result, OSError | RuntimeError | ValueError):
-        raise result
-    return _unreachable(job, own, result)
+    return verdicts[0] if verdicts else _unreachable(job, own, trouble)
 
 
-def _unreachable(job: Job, own: Record, error: Exception) -> AuditReport:
-    if job.is_hosted_by_rank_0 and job.rank != 0:
+def _unreachable(job: Job, own: Record, trouble: str) -> AuditReport:
+    if job.is_guest_of_rank_0:
         absent: tuple[int, ...] = (0,)
     else:
         absent = tuple(rank for rank in range(job.world_size) if rank != job.rank)
-    cause = shorten(str(error).partition("\n")[0], 200)
+    cause = shorten(trouble.partition("\n")[0], 200)
     message = f"{job.store_name} could not be reached: {cause}"
     finding = Finding("missing_rank", "error", absent, message)
     return AuditReport(job.world_size, [finding], records=[own] * (job.rank == 0))

@@ -1,6 +1,13 @@
 """The one deadline of an audit."""
 
+import queue
+import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+_TOO_LATE = "no answer within the timeout"
 
 
 class Deadline:
@@ -30,5 +37,25 @@ class Deadline:
 
     def sleep(self, seconds: float) -> None:
         if self.left() <= 0:
-            raise TimeoutError("no answer within the timeout")
+            raise TimeoutError(_TOO_LATE)
         time.sleep(seconds)
+
+
+def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
+    """Call from a thread that can be abandoned: a frozen store or driver ignores every timeout."""
+    outcomes: queue.SimpleQueue[tuple[_Result] | BaseException] = queue.SimpleQueue()
+
+    def call() -> None:
+        try:
+            outcomes.put((function(),))
+        except BaseException as error:
+            outcomes.put(error)
+
+    threading.Thread(target=call, name="torch_accel_ext.audit", daemon=True).start()
+    try:
+        outcome = outcomes.get(timeout=max(seconds, 0.1))
+    except queue.Empty:
+        raise TimeoutError(_TOO_LATE) from None
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome[0]

@@ -68,7 +68,8 @@ class Exchange:
         while outcome in (LEAD, ROLL_CALL):
             self._round += 1
             self._deadline.sleep(0)
-            outcome = self._lead(judge) if self._rank == 0 else self._follow(outcome == ROLL_CALL)
+            is_roll_call = outcome == ROLL_CALL
+            outcome = self._follow(is_roll_call) if self._rank else self._lead(judge, is_roll_call)
         verdict = self._decode(outcome)
         verdict.records.extend(self._records or [own] * (self._rank == 0))
         return verdict
@@ -84,16 +85,18 @@ class Exchange:
         while self._read(self._key("read")).count(b",") < others:
             self._deadline.sleep(0.01)
 
-    def _lead(self, judge: Judge) -> bytes:
+    def _lead(self, judge: Judge, is_roll_call: bool) -> bytes:
         self._sign("arrivals")
         # Ranks that were waiting need a moment to follow into this round.
-        earliest = time.monotonic() + self._deadline.closing / 4
+        earliest = time.monotonic() + max(0.25, 2 * self._interval)
         received: dict[int, Record | None] = {}
         offset = 0
-        while True:
+        while not (outcome := self._read(self._key("outcome"))):
             now = time.monotonic()
             is_last_look = now >= earliest and (
-                now >= self._deadline.cutoff or self._store.check([self._key("hurry")])
+                is_roll_call
+                or now >= self._deadline.cutoff
+                or self._store.check([self._key("hurry")])
             )
             arrivals = self._store.get(self._key("arrivals"))
             new, offset = sorted(self._parse(arrivals[offset:])), len(arrivals)
@@ -102,11 +105,11 @@ class Exchange:
                 values = self._store.multi_get([key(self._world_size, "record", r) for r in batch])
                 received.update(zip(batch, map(record.decode, batch, values), strict=True))
             if is_last_look or len(received) == self._world_size:
-                break
+                verdict = judge(received)
+                self._records = verdict.records
+                return self._close(verdict, received)
             self._deadline.sleep(self._interval / 4)
-        verdict = judge(received)
-        self._records = verdict.records
-        return self._close(verdict, received)
+        return outcome
 
     def _follow(self, is_roll_call: bool) -> bytes:
         cutoff, closing = self._deadline.cutoff, self._deadline.closing

@@ -2,29 +2,87 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from .deadline import Deadline
 
-# A store that rank 0 hosts lasts for the process. A rank that is ahead may already have
-# connected to it for the next audit, or for init_process_group, which shares it.
-_hosted: dict[tuple[int, int], dist.Store] = {}
+# Set in a store that rank 0 has opened for the audit alone.
+_WILL_CLOSE = "torch_accel_ext/audit/will_close"
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """A rank's place, and its store: one that exists, or one at an address."""
+
     rank: int
     world_size: int
-    connect: Callable[[Deadline], dist.Store] | None = None  # None in a lone process.
-    store_name: str = "the store"
+    store: dist.Store | None = None
+    address: tuple[str, int] | None = None
     is_hosted_by_rank_0: bool = False
+
+    @property
+    def is_guest_of_rank_0(self) -> bool:
+        return self.is_hosted_by_rank_0 and self.rank != 0
+
+    @property
+    def store_name(self) -> str:
+        place = " at {}:{}".format(*self.address) if self.address else ""
+        return f"the store{place}" + (", which rank 0 hosts," if self.is_hosted_by_rank_0 else "")
+
+    def connect(self, deadline: Deadline) -> dist.Store:
+        """A store that rank 0 opens here closes with its last reference.
+
+        It must not stay: a process group would share it, and leave keys there that break the next.
+        """
+        if self.store is not None:
+            return self.store
+        assert self.address is not None
+        is_host = self.is_hosted_by_rank_0 and self.rank == 0
+        # TCPStore's own retries overshoot their timeout and fill stderr, so knock first.
+        while (refusal := self._knock(deadline)) and not is_host:
+            if time.monotonic() >= deadline.cutoff:
+                raise refusal
+            deadline.sleep(0.05)
+        store = dist.TCPStore(
+            *self.address,
+            is_master=is_host,
+            timeout=datetime.timedelta(seconds=max(deadline.left(), 1)),
+            wait_for_workers=False,
+            multi_tenant=True,
+            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",  # As init_process_group does.
+        )
+        if refusal:
+            store.set(_WILL_CLOSE, ".")
+        return store
+
+    def _knock(self, deadline: Deadline) -> OSError | None:
+        assert self.address is not None
+        try:
+            socket.create_connection(self.address, deadline.closing / 2).close()
+        except OSError as error:
+            return error.with_traceback(None)
+        return None
+
+    @contextlib.contextmanager
+    def parting(self, store: dist.Store, deadline: Deadline) -> Iterator[None]:
+        """After the body, wait for a store that is about to close.
+
+        Otherwise an init_process_group right after the audit could still connect to it.
+        """
+        if self.address and self.is_guest_of_rank_0 and store.check([_WILL_CLOSE]):
+            with socket.create_connection(self.address, max(deadline.left(), 0.01)) as watch:
+                yield
+                watch.recv(1)
+        else:
+            yield
 
 
 def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -> Job:
@@ -44,7 +102,7 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is not in a job with world_size {world_size}")
     if store is not None:
-        return Job(rank, world_size, lambda deadline: store)
+        return Job(rank, world_size, store)
 
     host, port = os.environ.get("MASTER_ADDR"), _number("master_port", None)
     if not host or port is None or not 0 < port < 2**16:
@@ -53,9 +111,7 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
             "first, or set MASTER_ADDR and a valid MASTER_PORT, as torchrun does"
         )
     by_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    reach = _host if by_rank_0 and rank == 0 else _connect
-    name = f"the store at {host}:{port}" + (", which rank 0 hosts," if by_rank_0 else "")
-    return Job(rank, world_size, lambda deadline: reach(host, port, deadline), name, by_rank_0)
+    return Job(rank, world_size, None, (host, port), by_rank_0)
 
 
 def _number(name: str, given: int | None) -> int | None:
@@ -68,32 +124,3 @@ def _number(name: str, given: int | None) -> int | None:
         return int(text) if text else None
     except ValueError:
         raise ValueError(f"{name.upper()} must be a whole number, not {text!r}") from None
-
-
-def _host(host: str, port: int, deadline: Deadline) -> dist.Store:
-    key = os.getpid(), port
-    if key not in _hosted:
-        _hosted[key] = dist.TCPStore(
-            host,
-            port,
-            is_master=True,
-            timeout=datetime.timedelta(seconds=deadline.left()),
-            wait_for_workers=False,
-            multi_tenant=True,
-            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",  # As init_process_group does.
-        )
-    return _hosted[key]
-
-
-def _connect(host: str, port: int, deadline: Deadline) -> dist.Store:
-    # TCPStore's own retries overshoot their timeout and fill stderr, so knock first.
-    while True:
-        try:
-            socket.create_connection((host, port), deadline.closing / 2).close()
-            break
-        except OSError:
-            if time.monotonic() >= deadline.cutoff:
-                raise
-            deadline.sleep(0.05)
-    timeout = datetime.timedelta(seconds=max(deadline.left(), 1))
-    return dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False)

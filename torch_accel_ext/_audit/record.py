@@ -1,17 +1,23 @@
 """What one rank says of itself. docs/audit.md describes the format."""
 
+import contextlib
+import functools
 import json
 import os
 import socket
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
 
-from .._errors import NoAcceleratorError
+from .. import _dispatch
+from .._errors import DriverError, NoAcceleratorError
+from .._properties import DeviceProperties
 from .._queries import Device, get_device_properties
 from .._text import shorten
+from .deadline import Deadline, call_in_time
 
 Record: TypeAlias = dict[str, Any]
 
@@ -58,13 +64,14 @@ def local_rank() -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def describe_rank(rank: int, device: Device) -> Record:
+def describe_rank(rank: int, device: Device, deadline: Deadline) -> Record:
     """Never raises for a device's sake: the other ranks are waiting for this record."""
     properties, status, message = None, "ok", None
     try:
-        properties = get_device_properties(device).to_dict()
+        properties = _ask_in_time(device, deadline).to_dict()
     except NoAcceleratorError as error:
-        status, message = "no_accelerator", shorten(error, 500)
+        status = "failed" if isinstance(error, DriverError) else "no_accelerator"
+        message = shorten(error, 500)
     except Exception as error:
         status, message = "failed", shorten(f"{type(error).__name__}: {error}", 500)
     return {
@@ -80,6 +87,22 @@ def describe_rank(rank: int, device: Device) -> Record:
         "runtime_version": _runtime_version(),
         "masks": {name: os.environ[name] for name in MASKS if name in os.environ},
     }
+
+
+def _ask_in_time(device: Device, deadline: Deadline) -> DeviceProperties:
+    """Only this thread knows its current device. What is apt to hang runs in another."""
+    device_type, index = _dispatch.parse(device)
+    device_type = device_type or _dispatch.require_accelerator()
+    backend = _dispatch.backend_for(device_type)
+    call_in_time(backend.wake_driver, deadline.cutoff - time.monotonic())
+    if index is None:
+        index = _dispatch.current_index(device_type)
+    else:
+        # A plug-in may set up the thread that starts it. An error that matters recurs below.
+        with contextlib.suppress(Exception):
+            backend.start()
+    ask = functools.partial(get_device_properties, f"{device_type}:{index}")
+    return call_in_time(ask, deadline.cutoff - time.monotonic())
 
 
 def _runtime_version() -> str | None:

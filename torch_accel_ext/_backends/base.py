@@ -19,6 +19,9 @@ class Backend(abc.ABC):
         """Whether this process has the backend at all, with or without devices."""
         return True
 
+    def wake_driver(self) -> None:  # noqa: B027
+        """The slow part of `start`, if any thread may do it and it gives up the GIL."""
+
     def start(self) -> None:  # noqa: B027
         """Start the runtime, or raise NoAcceleratorError. Cheap when repeated."""
 

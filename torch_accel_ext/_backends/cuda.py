@@ -1,9 +1,11 @@
 """NVIDIA GPUs, from the driver."""
 
+import os
 from uuid import UUID
 
 import torch
 
+from .._errors import DriverError, NoAcceleratorError
 from .._native import HAVE_NATIVE, native
 from .._properties import DeviceProperties, canonical_pci_address
 from .._text import clean
@@ -14,9 +16,22 @@ _ask_driver = native.describe_cuda_device if HAVE_NATIVE else cuda_driver.descri
 
 
 class CudaBackend(ModuleBackend):
-    def why_empty(self) -> str:
-        reason = cuda_driver.start() or "torch cannot use the driver, which may be too old for it"
-        return f"torch was built with CUDA, but {reason}"
+    def wake_driver(self) -> None:
+        if not self.was_forked_while_starting():
+            cuda_driver.start()
+
+    def why_empty(self) -> NoAcceleratorError:
+        but = "torch was built with CUDA, but"
+        status = cuda_driver.start()
+        if status == cuda_driver.NO_DRIVER:
+            return NoAcceleratorError(f"{but} there is no NVIDIA driver (libcuda.so.1)")
+        if status not in (0, cuda_driver.NO_DEVICE):
+            return DriverError(f"{but} the driver did not start: {cuda_driver.explain(status)}")
+        if cuda_driver.count_if_started():
+            return DriverError(f"{but} cannot use the driver, which may be too old for it")
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "" if mask is None else f" (it is now CUDA_VISIBLE_DEVICES={mask!r})"
+        return NoAcceleratorError(f"{but} no device was visible when CUDA started{hint}")
 
     def _initialize(self) -> None:
         try:

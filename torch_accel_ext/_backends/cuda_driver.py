@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 ANSWER_MARK = "torch_accel_ext answer: "
 LIFETIME_VARIABLE = "TORCH_ACCEL_EXT_PROBE_SECONDS"
+NO_DRIVER = 34  # The status that the toolkit's stub of the library gives.
+NO_DEVICE = 100
 
 _LIBRARY = "libcuda.so.1"
-_NO_DEVICE = 100
 _COMPUTE_CAPABILITY = (75, 76)
 
 # Name, UUID, the card's UUID, PCI address, memory, and major and minor compute capability.
@@ -22,27 +23,21 @@ Facts = tuple[bytes, bytes, bytes, bytes, int, int, int]
 
 
 def count_if_started() -> int | None:
-    """The number of devices if the driver works in this process. Starts nothing."""
+    """The number of devices if the driver has started in this process. Starts nothing."""
     with contextlib.suppress(OSError):
         count = ctypes.c_int()
-        if ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD).cuDeviceGetCount(ctypes.byref(count)) == 0:
+        status = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD).cuDeviceGetCount(ctypes.byref(count))
+        if status in (0, NO_DEVICE):
             return count.value
     return None
 
 
-def start() -> str | None:
-    """Start the driver. Returns why it offers no device, if it does not."""
+def start() -> int:
+    """Start the driver, and return its status."""
     try:
-        driver = ctypes.CDLL(_LIBRARY)
-    except OSError as error:
-        return f"there is no NVIDIA driver ({error})"
-    status = driver.cuInit(0)
-    if status == _NO_DEVICE or (status == 0 and not count_if_started()):
-        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return "no device is visible" + (
-            "" if mask is None else f" (CUDA_VISIBLE_DEVICES={mask!r})"
-        )
-    return f"the NVIDIA driver did not start: {_explain(driver, status)}" if status else None
+        return int(ctypes.CDLL(_LIBRARY).cuInit(0))
+    except OSError:
+        return NO_DRIVER
 
 
 def describe(index: int) -> Facts:
@@ -51,7 +46,7 @@ def describe(index: int) -> Facts:
 
     def call(function: str, *arguments: object) -> None:
         if status := getattr(driver, function)(*arguments):
-            raise RuntimeError(f"{function} failed: {_explain(driver, status)}")
+            raise RuntimeError(f"{function} failed: {explain(status)}")
 
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     name, address, uuid, card = map(ctypes.create_string_buffer, (256, 256, 16, 16))
@@ -67,9 +62,9 @@ def describe(index: int) -> Facts:
     return name.value, uuid.raw, card.raw, address.value, memory.value, major.value, minor.value
 
 
-def _explain(driver: ctypes.CDLL, status: int) -> str:
+def explain(status: int) -> str:
     text = ctypes.c_char_p()
-    driver.cuGetErrorString(status, ctypes.byref(text))
+    ctypes.CDLL(_LIBRARY).cuGetErrorString(status, ctypes.byref(text))
     return f"{(text.value or b'unknown error').decode(errors='replace')} (CUDA error {status})"
 
 

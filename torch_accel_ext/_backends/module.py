@@ -49,8 +49,8 @@ class ModuleBackend(Backend):
             self._call("_is_compiled", hasattr(self.module, "device_count"))
         )
 
-    def why_empty(self) -> str:
-        return f"the {self.type!r} backend is present, but has no driver or no visible device"
+    def why_empty(self) -> NoAcceleratorError:
+        return NoAcceleratorError(f"the {self.type!r} backend has no driver or no visible device")
 
     def start(self) -> None:
         if self.type in _started:
@@ -60,12 +60,12 @@ class ModuleBackend(Backend):
         _starting.append(self.type)
         try:
             if not self._call("is_available", True):
-                raise NoAcceleratorError(self.why_empty())
+                raise self.why_empty()
             if self._call("_is_in_bad_fork"):
                 raise self._bad_fork()
             self._initialize()
             if self._count() == 0:
-                raise NoAcceleratorError(self.why_empty())
+                raise self.why_empty()
             _started.add(self.type)
         finally:
             _starting.remove(self.type)

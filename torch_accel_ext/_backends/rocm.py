@@ -9,9 +9,6 @@ _NO_UUID = b"XX".ljust(16, b"\0")
 
 
 class RocmBackend(ModuleBackend):
-    def why_empty(self) -> str:
-        return "torch was built with ROCm, but there is no driver or no visible device"
-
     def describe(self, index: int) -> DeviceProperties:
         found = self.module.get_device_properties(index)
         uuid = read_uuid(field(found, "uuid", object))

@@ -45,8 +45,12 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _add_common_options(parser: argparse.ArgumentParser, place: str) -> None:
-    """These may stand before and after the command, so each place has attributes of its own."""
-    parser.add_argument("--json", dest=f"json_{place}", action="store_true", help="print JSON")
+    """These may stand before and after the command. Each place keeps lists of its own."""
+    unset = argparse.SUPPRESS  # A command's default would undo an option given before it.
+    parser.add_argument("--json", action="store_true", default=unset, help="print JSON")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=unset, metavar="SECONDS", help="default: 60"
+    )
     for flag, metavar, text in [
         ("import", "MODULE", "import a plug-in first, such as torch_xla; repeatable"),
         ("simulate", "NAME", "use a simulated device with this name; repeatable"),
@@ -61,7 +65,6 @@ def _parser() -> argparse.ArgumentParser:
         prog="torch-accel-ext", description="Show and check PyTorch's hardware.", allow_abbrev=False
     )
     _add_common_options(parser, "before")
-    parser.set_defaults(command="list", timeout=60.0)
     subparsers = parser.add_subparsers(dest="command")
     commands = {
         name: subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
@@ -69,9 +72,6 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name in ("list", "verify", "audit"):
         _add_common_options(commands[name], "after")
-        commands[name].add_argument(
-            "--timeout", type=_seconds, default=60.0, metavar="SECONDS", help="default: 60"
-        )
     add = commands["audit"].add_argument
     add("--output", type=Path, metavar="FILE", help="write the JSON report here too, atomically")
     add("--require-name", type=_pattern, metavar="REGEX", help="what each name must contain")
@@ -86,12 +86,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
-    options = parser.parse_args(argv)
+    options = parser.parse_args(argv, argparse.Namespace(json=False, timeout=60.0))
 
     def both(name: str) -> list[str]:
         return (vars(options)[f"{name}_before"] or []) + (vars(options).get(f"{name}_after") or [])
 
-    options.json = options.json_before or vars(options).get("json_after", False)
     options.simulated = bool(both("simulate"))
     try:
         for module in both("import"):

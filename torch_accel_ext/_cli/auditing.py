@@ -5,12 +5,14 @@ import contextlib
 import json
 import os
 import signal
+import time
 import uuid
 from pathlib import Path
 
-from .. import audit, get_device_properties, list_devices
+from .. import audit
 from .._audit.job import locate
 from .._audit.record import local_rank
+from .listing import visible_devices
 from .output import SIMULATED, notice, print_json
 
 _SECONDS_TO_FINISH = 5
@@ -21,9 +23,11 @@ def run(options: argparse.Namespace) -> int:
     if is_rank_0:
         # torchrun ends all ranks as soon as one exits with 1. The report must get out first.
         signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SECONDS_TO_FINISH))
+    began = time.monotonic()
+    device = _own_device(options.timeout / 2)
     report = audit(
-        device=_own_device(),
-        timeout=options.timeout,
+        device=device,
+        timeout=max(options.timeout - (time.monotonic() - began), options.timeout / 2),
         require_name=options.require_name,
         allow_shared=options.allow_shared,
     )
@@ -48,12 +52,11 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _own_device() -> int | None:
+def _own_device(timeout: float) -> int | None:
     """The device of the local rank, or the only visible one."""
     # A failure here recurs inside audit(), which tells the other ranks of it.
     with contextlib.suppress(Exception):
-        get_device_properties()  # Starts the runtime, so that the list needs no child process.
-        if len(list_devices()) == 1:
+        if len(visible_devices(timeout)) == 1:
             return 0
     return local_rank()
 

@@ -19,7 +19,7 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     """Make simulated devices, "sim:0" and so on, this process's accelerator.
 
     They are a real PrivateUse1 backend: `torch.accelerator` counts and selects them. They hold no
-    tensors, and training on the CPU goes on as before. torch cannot unregister a backend, so this
+    tensors, and training on the CPU keeps working. torch cannot unregister a backend, so this
     lasts for the process. Another call replaces the devices and selects device 0.
 
     Args:
