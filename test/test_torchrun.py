@@ -167,7 +167,7 @@ def test_between_process_groups_where_rank_0_hosts(script):
             if audits_first:
                 assert accel.audit(device="cpu", timeout=30).ok
             else:
-                time.sleep(2 - 2 * rank)  # Rank 1 would find its old address in a store that stayed.
+                time.sleep(2 - 2 * rank)  # A store that stayed would hold old addresses.
             dist.init_process_group("gloo")
             dist.barrier()
             time.sleep(0 if rank or audits_first else 1)  # The next audit finds the store still up.

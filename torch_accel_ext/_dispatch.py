@@ -139,13 +139,7 @@ def survey(timeout: float) -> list[DeviceProperties]:
     backend = backend_for(device_type)
     found = backend.survey(timeout)
     if found is None:
-        try:
-            count = backend.count()
-        except NoAcceleratorError:
-            return []
-        if count is None:
-            raise backend.unsupported("cannot count its devices")
-        found = [backend.describe(index) for index in range(count)]
+        found = backend.describe_all()
     return [_finish(backend, index, properties) for index, properties in enumerate(found)]
 
 

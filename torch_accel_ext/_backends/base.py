@@ -5,7 +5,7 @@ from uuid import UUID
 
 import torch
 
-from .._errors import UnsupportedBackendError
+from .._errors import NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties
 
 
@@ -37,10 +37,20 @@ class Backend(abc.ABC):
     def describe(self, index: int) -> DeviceProperties:
         """Called after `count`, with an index below it. The name may be untidy or empty."""
 
+    def describe_all(self) -> list[DeviceProperties]:
+        """May start the runtime."""
+        try:
+            count = self.count()
+        except NoAcceleratorError:
+            return []
+        if count is None:
+            raise self.unsupported("cannot count its devices")
+        return [self.describe(index) for index in range(count)]
+
     def survey(self, timeout: float) -> list[DeviceProperties] | None:
         """Describe all devices without starting the runtime in this process.
 
-        None means that `count` and `describe` start nothing, so the caller can use those.
+        None means that `describe_all` starts nothing, so the caller can use that.
         """
         return None
 

@@ -5,7 +5,6 @@ import sys
 
 import torch
 
-from .._errors import NoAcceleratorError
 from . import find
 from .cuda_driver import answer
 
@@ -13,15 +12,7 @@ from .cuda_driver import answer
 def describe_all(type_name: str, module: str) -> list[dict[str, object]] | None:
     importlib.import_module(module)
     backend = find(torch.device(type_name)) if hasattr(torch, type_name) else None
-    if backend is None:
-        return None
-    try:
-        count = backend.count()
-    except NoAcceleratorError:
-        return []
-    if count is None:
-        raise backend.unsupported("cannot count its devices")
-    return [backend.describe(index).to_dict() for index in range(count)]
+    return [device.to_dict() for device in backend.describe_all()] if backend else None
 
 
 if __name__ == "__main__":
