@@ -54,7 +54,7 @@ def install(session: nox.Session, name: str) -> None:
 
 
 def pytest(session: nox.Session, *arguments: str, without: str = "", **env: str) -> None:
-    markers = ["hardware", *ELSEWHERE[session.name], *without.split()]
+    markers = dict.fromkeys(["hardware", *ELSEWHERE[session.name], *without.split()])
     selection = " and ".join(f"not {marker}" for marker in markers)
     session.run("pytest", "-q", "--no-skips", "-m", selection, *arguments, env=env)
 

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 #include <torch/csrc/Device.h>
+#include <unistd.h>
 
 #include "core.h"
 #include "cuda_driver.h"
@@ -24,6 +25,25 @@ py::object wrap(c10::DeviceType type) {
   return py::reinterpret_steal<py::object>(THPDevice_New(c10::Device(type)));
 }
 
+// At exit, Python up to 3.13 ends a daemon thread by unwinding its stack, which
+// would run our destructors without the GIL. Park the thread, as 3.14 does.
+template <typename... Args>
+py::object call(py::object function, Args&&... args) {
+  const py::tuple arguments = py::make_tuple(std::forward<Args>(args)...);
+  PyObject* result = nullptr;
+  try {
+    result = PyObject_CallObject(function.ptr(), arguments.ptr());
+  } catch (...) {
+    while (true) {
+      pause();
+    }
+  }
+  if (!result) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // Keeps the Python objects too, so that a repeated query allocates nothing.
 struct PythonRecord final : Record {
   py::object nameObject, uuidObject, properties;
@@ -35,14 +55,14 @@ struct PythonHost final : Host {
 
   c10::DeviceType accelerator() const override {
     py::gil_scoped_acquire gil;
-    return unwrap(dispatch.attr("require_accelerator")()).type();
+    return unwrap(call(dispatch.attr("require_accelerator"))).type();
   }
   Query parse(const std::string& device) const override {
     py::gil_scoped_acquire gil;
     return parseObject(py::str(device));
   }
   Query parseObject(py::handle device) const {
-    const py::tuple parts = dispatch.attr("parse")(device);
+    const py::tuple parts = call(dispatch.attr("parse"), device);
     Query query;
     if (!parts[0].is_none()) {
       query.type = unwrap(parts[0]).type();
@@ -54,22 +74,22 @@ struct PythonHost final : Host {
   }
   void start(c10::DeviceType type) const override {
     py::gil_scoped_acquire gil;
-    dispatch.attr("start")(wrap(type));
+    call(dispatch.attr("start"), wrap(type));
   }
   int64_t currentIndex(c10::DeviceType type) const override {
     py::gil_scoped_acquire gil;
-    return dispatch.attr("current_index")(wrap(type)).cast<int64_t>();
+    return call(dispatch.attr("current_index"), wrap(type)).cast<int64_t>();
   }
   std::unique_ptr<Record> describe(
       c10::DeviceType type, int64_t index) const override {
     py::gil_scoped_acquire gil;
     auto record = std::make_unique<PythonRecord>();
-    record->properties = dispatch.attr("describe")(wrap(type), index);
+    record->properties = call(dispatch.attr("describe"), wrap(type), index);
     record->nameObject = record->properties.attr("name");
     record->uuidObject = record->properties.attr("uuid");
     record->name = py::str(record->nameObject);
     if (!record->uuidObject.is_none()) {
-      record->uuid = py::str(record->uuidObject);
+      record->uuid = py::str(call(record->uuidObject.attr("__str__")));
     }
     return record;
   }
