@@ -1,9 +1,7 @@
-"""Puts a binary into the wheel where torch can be imported. The rest is in pyproject.toml."""
+"""Compiles for the torch that the package is installed beside. The rest is in pyproject.toml."""
 
-import importlib.util
 import os
-import runpy
-import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -11,32 +9,57 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+MODE = os.environ.get("TORCH_ACCEL_EXT_NATIVE")
+
+FIND_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+# This checkout goes first. The build's own packages go last, for their setuptools and ninja.
+COMPILE = """
+import pathlib, sys
+folder, checkout, *build_packages = sys.argv[1:]
+sys.path = [checkout, *sys.path, *build_packages]
+from torch_accel_ext._native import build
+try:
+    build.compile_into(pathlib.Path(folder))
+except build.BuildError as error:
+    sys.exit(f"{error.output}torch_accel_ext: {error}")
+"""
+
+
+def environment_with_torch() -> dict[str, str] | None:
+    """The variables under which a child of this interpreter finds torch, if there are any.
+
+    pip isolates a build through the two variables below alone, so a child without them sees the
+    environment that is being installed into.
+    """
+    own = {**os.environ, "TORCH_ACCEL_EXT_NATIVE": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    outer = {k: v for k, v in own.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    for variables in (own, outer):
+        if subprocess.run([sys.executable, "-c", FIND_TORCH], env=variables).returncode == 0:
+            return variables
+    return None
+
 
 class BuildForThisTorch(build_ext):
-    """Compiles as a first import would, with torch.utils.cpp_extension."""
+    """Compiles as `torch-accel-ext build` does, with torch.utils.cpp_extension."""
 
     def run(self) -> None:
-        recipe = runpy.run_path("torch_accel_ext/_native/recipe.py")
-        package = Path("." if self.inplace else self.build_lib, "torch_accel_ext")
+        package = Path("." if self.inplace else self.build_lib, "torch_accel_ext").absolute()
         package.mkdir(parents=True, exist_ok=True)
         for stale in package.glob("_C_*.so"):
             stale.unlink()
-        with tempfile.TemporaryDirectory() as scratch:
-            result = recipe["compile_in"](Path(scratch))
-            if result.returncode == 0:
-                shutil.copy(Path(scratch, recipe["binary_name"]()), package)
-                return
-        message = f"{result.stdout}\ntorch_accel_ext: the extension did not compile"
-        if MODE == "require":
-            sys.exit(message)
-        print(f"{message}, so the wheel has no binary", file=sys.stderr)
+        command = [sys.executable, "-c", COMPILE, str(package), os.getcwd(), *sys.path]
+        if subprocess.run(command, env=VARIABLES).returncode != 0:
+            message = "torch_accel_ext: the extension did not compile"
+            if MODE == "require":
+                sys.exit(f"{message}, and TORCH_ACCEL_EXT_NATIVE=require")
+            print(f"{message}, so Python will answer the queries", file=sys.stderr)
 
 
-MODE = os.environ.get("TORCH_ACCEL_EXT_NATIVE")
-if MODE != "off" and importlib.util.find_spec("torch"):
+VARIABLES = None if MODE == "off" else environment_with_torch()
+# A folder of its own: files that an earlier build left in build/ would end up in the wheel.
+with tempfile.TemporaryDirectory() as scratch:
     setup(
-        ext_modules=[Extension("torch_accel_ext._C", sources=[], optional=True)],
+        ext_modules=[Extension("torch_accel_ext._C", [], optional=True)] if VARIABLES else None,
         cmdclass={"build_ext": BuildForThisTorch},
+        options={"build": {"build_base": scratch}},
     )
-else:
-    setup()

@@ -3,18 +3,23 @@
 It uses the GPU where there is one, and otherwise the simulated driver of the tests.
 """
 
+import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tabulate import tabulate
 
 import torch_accel_ext as accel
+from torch_accel_ext._native import binary
 
 ROUNDS = 41
 FLOOR = "torch._C._cuda_getDevice()"
@@ -40,57 +45,79 @@ def nanoseconds(statements: set[str]) -> dict[str, float]:
 
 def calls() -> list[Row]:
     index = min(1, torch.cuda.device_count() - 1)
+    current, torchs = "accel.current_device_name()", "torch.cuda.get_device_name()"
+    if not accel.has_extension():
+        ns = nanoseconds({current, torchs})
+        return [(f"`{current}` without the extension", *contest(ns, current, torchs, 8))]
     contests = [
-        ("accel.current_device_name()", "torch.cuda.get_device_name()", 25),
-        (f"accel.get_device_name({index})", f"torch.cuda.get_device_name({index})", 15),
+        (current, torchs, 40),
+        *(
+            (f"accel.get_device_name({device!r})", f"torch.cuda.get_device_name({device!r})", times)
+            for device, times in [(index, 19), (f"cuda:{index}", 20)]
+        ),
         ("accel.get_device_uuid()", "torch.cuda.get_device_properties()", 15),
         ("accel.get_device_properties()", "torch.cuda.get_device_properties()", 15),
+        ("torch.ops.torch_accel_ext.get_device_name()", torchs, 2),
+        ("torch.ops.torch_accel_ext.get_device_uuid()", "torch.cuda.get_device_properties()", 2),
     ]
-    ns = nanoseconds({FLOOR, *(text for contest in contests for text in contest[:2])})
-    rows = [
-        (
-            f"`{ours}`",
-            f"{ns[ours]:.0f} ns, {ns[theirs] / ns[ours]:.0f} times as fast as "
-            f"`{theirs}` ({ns[theirs]:,.0f} ns)",
-            f"at least {target} times",
-            ns[theirs] / ns[ours] >= target,
-        )
-        for ours, theirs, target in contests
-    ]
-    ratio = ns[contests[0][0]] / ns[FLOOR]
+    ns = nanoseconds({FLOOR, *(text for row in contests for text in row[:2])})
+    rows = [(f"`{row[0]}`", *contest(ns, *row)) for row in contests]
+    ratio = ns[current] / ns[FLOOR]
     result = f"{ratio:.2f} times the floor, `{FLOOR}` ({ns[FLOOR]:.0f} ns)"
-    return [rows[0], (rows[0][0], result, "at most 2 times", ratio <= 2), *rows[1:]]
+    return [rows[0], (rows[0][0], result, "at most 1.4 times", ratio <= 1.4), *rows[1:]]
 
 
-def seconds_in_new_process(setup: str, statement: str, runs: int = 5, **env: str) -> float:
+def contest(ns: dict[str, float], ours: str, theirs: str, target: int) -> tuple[str, str, bool]:
+    ratio = ns[theirs] / ns[ours]
+    result = f"{ns[ours]:.0f} ns, {ratio:.1f} times as fast as `{theirs}` ({ns[theirs]:,.0f} ns)"
+    return result, f"at least {target} times", ratio >= target
+
+
+def calls_without_the_extension() -> list[Row]:
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, TORCH_ACCEL_EXT_NATIVE="off"), context.Pool(1) as pool:
+        return pool.apply(calls)
+
+
+def seconds_in_new_process(setup: str, statement: str) -> float:
     code = f"from time import time; {setup}; t = time(); {statement}; print(time() - t)"
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-c", code]
         return statistics.median(
-            float(subprocess.check_output(command, cwd=empty, env={**os.environ, **env}))
-            for _ in range(runs)
+            float(subprocess.check_output(command, cwd=empty))
+            for _ in range(5)
         )
+
+
+def seconds_to_build() -> float:
+    """The whole command. It runs from a copy of the package that has no binary."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "torch_accel_ext")
+        shutil.copytree(binary.PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "csrc"))
+        shutil.copytree(binary.SOURCES, copy / "csrc")
+        env = {**os.environ, "TORCH_EXTENSIONS_DIR": f"{folder}/cache", "TMPDIR": folder}
+        command = [sys.executable, "-m", "torch_accel_ext", "build"]
+        began = time.perf_counter()
+        result = subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+        assert b"compiling" in result.stderr
+        return time.perf_counter() - began
 
 
 def one_time_costs() -> list[Row]:
     loading = seconds_in_new_process("import torch", "import torch_accel_ext")
     listing = seconds_in_new_process("import torch_accel_ext as accel", "accel.list_devices()")
     driver = seconds_in_new_process("import ctypes", "ctypes.CDLL('libcuda.so.1').cuInit(0)")
-    with tempfile.TemporaryDirectory() as cold:
-        build = seconds_in_new_process(
-            "import torch", "import torch_accel_ext", 1, TORCH_EXTENSIONS_DIR=cold
-        )
-        has_built = any(Path(cold).rglob("*.so"))
+    build = statistics.median(seconds_to_build() for _ in range(3))
     beyond = f"{listing - driver:.2f} s beyond the driver's start"
     return [
         ("import after torch", f"{loading * 1e3:.0f} ms", "at most 30 ms", loading <= 0.03),
         ("first `list_devices()`", beyond, "at most 0.3 s", listing - driver <= 0.3),
-        ("one-time build", f"{build:.0f} s", "at most 25 s", has_built and build <= 25),
+        ("`torch-accel-ext build`", f"{build:.1f} s", "at most 12 s", build <= 12),
     ]
 
 
 def main() -> int:
-    if not torch.version.cuda or not hasattr(accel, "_C"):
+    if not torch.version.cuda or not accel.has_extension():
         sys.exit("This benchmark needs a CUDA build of torch and the compiled extension.")
     is_simulated = "SIMULATED_CUDA_GPUS" in os.environ
     if not is_simulated and not accel.list_devices():
@@ -98,7 +125,7 @@ def main() -> int:
         import simulated_cuda
 
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **simulated_cuda.variables()})
-    rows = calls() + one_time_costs()
+    rows = calls() + calls_without_the_extension() + one_time_costs()
     print(
         f"torch {torch.__version__}, Python {sys.version.split()[0]}, {os.cpu_count()} cores of "
         f"{accel.get_device_name('cpu')}, "

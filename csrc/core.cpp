@@ -2,11 +2,8 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <pthread.h>
 
-#include <array>
 #include <atomic>
-#include <limits>
 #include <type_traits>
 
 namespace torch_accel_ext {
@@ -15,49 +12,6 @@ namespace {
 using c10::DeviceType;
 using c10::impl::hasDeviceGuardImpl;
 using c10::impl::VirtualGuardImpl;
-
-constexpr int64_t kIndices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
-
-struct Table {
-  std::atomic<bool> started{false};
-  std::array<std::atomic<const Record*>, kIndices> records{};
-};
-
-const Host* host = nullptr;
-std::array<std::atomic<Table*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> tables{};
-
-DeviceType accelerator() {
-  if (c10::is_privateuse1_backend_registered()) {
-    return DeviceType::PrivateUse1;
-  }
-  // Stock torch never reports XLA, so with its guard around the host decides.
-  if (hasDeviceGuardImpl(DeviceType::XLA)) {
-    return host->accelerator();
-  }
-  // Only the two above can displace an accelerator once torch has one, and
-  // asking torch each time would take a quarter of a query.
-  static std::atomic<DeviceType> known{DeviceType::CPU};
-  if (known == DeviceType::CPU) {
-    const auto type = at::getAccelerator(/*checked=*/false);
-    if (!type) {
-      return host->accelerator();
-    }
-    known = *type;
-  }
-  return known;
-}
-
-int64_t currentIndex(DeviceType type, Table& table) {
-  if (!table.started) {
-    host->start(type);
-    table.started = true;
-  }
-  if (!hasDeviceGuardImpl(type)) {
-    return host->currentIndex(type);
-  }
-  const c10::Device device = VirtualGuardImpl(type).getDevice();
-  return device.has_index() ? device.index() : 0;
-}
 
 template <typename Guard, typename = void>
 constexpr bool kCanName = false;
@@ -82,50 +36,32 @@ std::optional<std::string> askGuard([[maybe_unused]] c10::Device device) {
 
 } // namespace
 
-void setHost(const Host* newHost) {
-  host = newHost;
-  for (size_t type = 0; type < tables.size(); ++type) {
-    forget(static_cast<DeviceType>(type));
+std::optional<DeviceType> accelerator() {
+  if (c10::is_privateuse1_backend_registered()) {
+    return DeviceType::PrivateUse1;
   }
-  // A runtime may not survive a fork. Let the host say so, and not only for
-  // the devices that the parent happened to leave out.
-  pthread_atfork(nullptr, nullptr, [] {
-    for (auto& table : tables) {
-      table.load()->started = false;
-      for (auto& record : table.load()->records) {
-        record = nullptr;
-      }
-    }
-  });
-}
-
-const Record& lookup(const Query& query) {
-  const DeviceType type = query.type ? *query.type : accelerator();
-  Table& table = *tables[static_cast<size_t>(type)];
-  const int64_t index = query.index ? *query.index : currentIndex(type, table);
-  if (index >= 0 && index < kIndices) {
-    if (const Record* known = table.records[index]) {
-      return *known;
-    }
+  if (hasDeviceGuardImpl(DeviceType::XLA)) {
+    return std::nullopt;
   }
-  // Threads that miss together each ask, and each answer is as good.
-  const Record* record = host->describe(type, index).release();
-  table.records.at(index) = record;
-  return *record;
+  // Only the two above can displace an accelerator once torch has one, and
+  // asking torch each time would take a quarter of a query.
+  static std::atomic<DeviceType> known{DeviceType::CPU};
+  if (known == DeviceType::CPU) {
+    const auto type = at::getAccelerator(/*checked=*/false);
+    if (!type) {
+      return std::nullopt;
+    }
+    known = *type;
+  }
+  return known.load();
 }
 
-const Record& lookup(const std::string& device) {
-  return lookup(host->parse(device));
-}
-
-const std::string& getDeviceName() {
-  return lookup(Query{}).name;
-}
-
-void forget(DeviceType type) {
-  // The old table stays allocated, about 1 KiB: a query in flight may still
-  // store the old provider's answer there, where nobody will read it.
-  tables[static_cast<size_t>(type)] = new Table();
+std::optional<int> guardDeviceIndex(DeviceType type) {
+  if (!hasDeviceGuardImpl(type)) {
+    return std::nullopt;
+  }
+  const c10::Device device = VirtualGuardImpl(type).getDevice();
+  return device.has_index() ? device.index() : 0;
 }
 
 std::optional<int> guardDeviceCount(DeviceType type) {

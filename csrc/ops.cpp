@@ -2,35 +2,31 @@
 
 #include <torch/library.h>
 
-#include "core.h"
-
 namespace torch_accel_ext {
 namespace {
 
-const Record& popDevice(torch::jit::Stack* stack) {
-  const c10::IValue device = torch::jit::pop(*stack);
+OpQuery opQuery = nullptr;
+
+OpDevice toOpDevice(const c10::IValue& device) {
   if (device.isNone()) {
-    return lookup(Query{});
+    return {};
   }
   if (device.isInt()) {
-    return lookup(Query{std::nullopt, device.toInt()});
+    return device.toInt();
   }
   if (device.isString()) {
-    return lookup(device.toStringRef());
+    return device.toStringRef();
   }
   TORCH_CHECK_TYPE(
       device.isDevice(),
       "device must be None, an int, a str or a torch.device, not ",
       device.tagKind());
-  return lookup(toQuery(device.toDevice()));
+  return device.toDevice();
 }
 
-void nameKernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  stack->emplace_back(popDevice(stack).name);
-}
-
-void uuidKernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  stack->emplace_back(popDevice(stack).uuid);
+template <bool wantsUuid>
+void kernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  stack->back() = opQuery(toOpDevice(stack->back()), wantsUuid);
 }
 
 // The argument is Any because the conversion to Device would turn 256 and
@@ -40,25 +36,24 @@ void define(torch::Library& m) {
   constexpr auto kImpure = c10::AliasAnalysisKind::CONSERVATIVE;
   m.def(
       torch::schema("get_device_name(Any? device=None) -> str", kImpure),
-      torch::CppFunction::makeFromBoxedFunction<&nameKernel>());
+      torch::CppFunction::makeFromBoxedFunction<&kernel<false>>());
   m.def(
       torch::schema("get_device_uuid(Any? device=None) -> str?", kImpure),
-      torch::CppFunction::makeFromBoxedFunction<&uuidKernel>());
+      torch::CppFunction::makeFromBoxedFunction<&kernel<true>>());
 }
 
 } // namespace
 
-void registerOps() {
-  // Never destroyed: another thread may be inside an op when the process exits.
-  static torch::Library* library = nullptr;
-  if (!library) {
-    library = new torch::Library(
+void defineOps(OpQuery query) {
+  if (!opQuery) {
+    opQuery = query;
+    // Never destroyed: another thread may be in an op when the process exits.
+    define(*new torch::Library(
         torch::Library::DEF,
         "torch_accel_ext",
         std::nullopt,
         __FILE__,
-        __LINE__);
-    define(*library);
+        __LINE__));
   }
 }
 

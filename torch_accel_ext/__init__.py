@@ -3,19 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._errors import NoAcceleratorError, UnsupportedBackendError
-from ._listing import find_device, list_devices
-from ._properties import DeviceProperties
-from ._queries import (
+from ._api import (
     current_accelerator,
     current_device_name,
+    find_device,
     get_device_name,
     get_device_properties,
     get_device_uuid,
+    has_extension,
     install,
     is_accelerator,
+    list_devices,
     register_backend,
 )
+from ._errors import NoAcceleratorError, UnsupportedBackendError
+from ._properties import DeviceProperties
+from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import testing
@@ -47,6 +50,7 @@ __all__ = [
     "get_device_name",
     "get_device_properties",
     "get_device_uuid",
+    "has_extension",
     "install",
     "is_accelerator",
     "list_devices",

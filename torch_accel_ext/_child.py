@@ -5,6 +5,7 @@ import os
 import selectors
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,6 +13,23 @@ from ._text import shorten
 
 _MAX_OUTPUT = 16 * 2**20
 _MAX_TIMEOUT = 10**6
+
+
+class ChildError(RuntimeError):
+    """A program could not start, failed or took too long. `output` is what it printed."""
+
+    def __init__(self, message: str, output: bytes | bytearray = b"") -> None:
+        super().__init__(message)
+        self.output = output.decode(errors="replace")
+
+
+def python_variables() -> dict[str, str]:
+    """What makes a child interpreter import what this one does, but not the extension."""
+    return {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONSAFEPATH": "1",
+        "TORCH_ACCEL_EXT_NATIVE": "off",
+    }
 
 
 def check_timeout(timeout: float) -> None:
@@ -30,7 +48,7 @@ def run(
 ) -> bytes:
     """The program's stdout, once it has exited with 0 or `is_complete` accepts the output.
 
-    Raises a RuntimeError that begins with `label` if it cannot start, fails or takes too long.
+    Raises a ChildError that begins with `label` if it cannot start, fails or takes too long.
     """
     deadline = time.monotonic() + timeout
     try:
@@ -43,7 +61,7 @@ def run(
             start_new_session=True,
         )
     except OSError as error:
-        raise RuntimeError(f"{label} could not be started: {error.strerror}") from None
+        raise ChildError(f"{label} could not be started: {error.strerror}") from None
     assert process.stdout is not None
     assert process.stderr is not None
     out, err = bytearray(), bytearray()
@@ -63,11 +81,15 @@ def run(
                 if is_complete and is_complete(bytes(out)):
                     return bytes(out)
         status = process.wait(deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
-        raise RuntimeError(f"{label} gave no answer within {timeout:g} s and was killed") from None
+    except (subprocess.TimeoutExpired, KeyboardInterrupt) as error:
+        # ninja gives each compiler a process group of its own, and must get the time to end them.
+        _signal_group(process, signal.SIGTERM)
+        time.sleep(0.2)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        raise ChildError(f"{label} gave no answer within {timeout:g} s and was killed") from None
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _signal_group(process, signal.SIGKILL)
         # A process that is stuck inside a kernel driver outlives even SIGKILL.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
@@ -76,5 +98,11 @@ def run(
     if status == 0 and is_complete is None:
         return bytes(out)
     ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    last_words = (err.strip() or out.strip()).decode(errors="replace").splitlines()[-3:]
-    raise RuntimeError(f"{label} {ending}: {shorten(' '.join(last_words) or 'no output', 400)}")
+    lines = (err.strip() or out.strip()).decode(errors="replace").splitlines()
+    gist = shorten(" ".join(lines[-3:]) or "no output", 400)
+    raise ChildError(f"{label} {ending}: {gist}", out + err)
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)

@@ -4,24 +4,17 @@ import dataclasses
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 from uuid import UUID
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ._dynamo_marks import constant_when_compiled
+from ._torch_private import constant_when_compiled
 
 _SLUG_LENGTH = 100
-_TYPES = {
-    "device": torch.device,
-    "name": str,
-    "uuid": UUID,
-    "vendor_id": str,
-    "pci_bus_id": str,
-    "total_memory": int,
-    "architecture": str,
-}
+# The types that JSON holds as text.
+_AS_TEXT = (torch.device, UUID)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +44,9 @@ class DeviceProperties:
     def __post_init__(self) -> None:
         if is_dynamo_compiling():
             return
-        for field, expected in _TYPES.items():
+        for field, (expected, *optional) in _TYPES.items():
             value = getattr(self, field)
-            if value is None and field not in ("device", "name"):
-                continue
-            if isinstance(value, bool) or not isinstance(value, expected):
+            if isinstance(value, bool) or not isinstance(value, (expected, *optional)):
                 wanted = f"{expected.__module__}.{expected.__name__}".removeprefix("builtins.")
                 raise TypeError(f"DeviceProperties.{field} must be {wanted}, not {value!r}")
 
@@ -66,24 +57,25 @@ class DeviceProperties:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the slug as plain JSON values."""
-        return {
-            "device": str(self.device),
-            "name": self.name,
-            "uuid": None if self.uuid is None else str(self.uuid),
-            "vendor_id": self.vendor_id,
-            "pci_bus_id": self.pci_bus_id,
-            "total_memory": self.total_memory,
-            "architecture": self.architecture,
-            "slug": self.slug,
-        }
+        values = {field: getattr(self, field) for field in _TYPES}
+        plain = {field: str(v) if isinstance(v, _AS_TEXT) else v for field, v in values.items()}
+        return {**plain, "slug": self.slug}
+
+
+# For each field its type, and then NoneType if it is optional.
+_TYPES: dict[str, tuple[Any, ...]] = {
+    field.name: get_args(field.type) or (field.type,)
+    for field in dataclasses.fields(DeviceProperties)
+}
 
 
 def from_dict(record: Mapping[str, Any]) -> DeviceProperties:
     """The inverse of `to_dict`."""
-    fields = {field: record[field] for field in _TYPES}
-    fields["device"] = torch.device(fields["device"])
-    fields["uuid"] = fields["uuid"] and UUID(fields["uuid"])
-    return DeviceProperties(**fields)
+    values = {field: record[field] for field in _TYPES}
+    for field, (expected, *_) in _TYPES.items():
+        if expected in _AS_TEXT and values[field] is not None:
+            values[field] = expected(values[field])
+    return DeviceProperties(**values)
 
 
 def canonical_pci_address(text: str) -> str | None:

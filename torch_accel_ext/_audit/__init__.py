@@ -7,9 +7,9 @@ import re
 import time
 from typing import TYPE_CHECKING
 
+from .._api import Device
 from .._child import check_timeout
-from .._dispatch import split
-from .._queries import Device
+from .._resolve import split
 from .._text import shorten
 from .deadline import Deadline, call_in_time
 from .exchange import Exchange, Judge
@@ -45,9 +45,10 @@ def audit(
         rank: By default from the default process group, else from `RANK`.
         world_size: By default from the default process group, else from `WORLD_SIZE`.
         timeout: Seconds for the whole call. The last tenth, at least 1 s, is for agreeing on the
-            verdict, so a timeout under 10 s can be passed by up to a second.
-        require_name: A regular expression to search for in each device's name. Rank 0's counts.
-        allow_shared: Make `shared_device` a warning. Rank 0's counts.
+            verdict. The call can exceed a timeout under 10 s by up to a second.
+        require_name: A regular expression to search for in each device's name. Only rank 0's value
+            is used.
+        allow_shared: Make `shared_device` a warning. Only rank 0's value is used.
     """
     check_timeout(timeout)
     deadline = Deadline(timeout)
@@ -85,7 +86,7 @@ def _exchange_in_time(job: Job, own: Record, verdict_on: Judge, deadline: Deadli
         store = job.connect(deadline)
         exchange = Exchange(store, job.rank, job.world_size, deadline)
         verdicts.append(exchange.agree(own, verdict_on))
-        with job.parting(store, deadline):
+        with job.wait_for_store_to_close(store, deadline):
             exchange.leave()
 
     def keep_trying() -> str:
@@ -96,7 +97,7 @@ def _exchange_in_time(job: Job, own: Record, verdict_on: Judge, deadline: Deadli
                 return ""
             except (OSError, RuntimeError, ValueError) as error:
                 # The store may have been that of a process group which rank 0 was just ending.
-                if verdicts or not job.is_guest_of_rank_0 or time.monotonic() >= deadline.cutoff:
+                if verdicts or not job.connects_to_rank_0 or time.monotonic() >= deadline.cutoff:
                     return str(error)
             time.sleep(0.1)
 
@@ -111,7 +112,7 @@ def _exchange_in_time(job: Job, own: Record, verdict_on: Judge, deadline: Deadli
 
 
 def _unreachable(job: Job, own: Record, trouble: str) -> AuditReport:
-    if job.is_guest_of_rank_0:
+    if job.connects_to_rank_0:
         absent: tuple[int, ...] = (0,)
     else:
         absent = tuple(rank for rank in range(job.world_size) if rank != job.rank)

@@ -31,6 +31,8 @@ from .record import Record
 from .report import AuditReport
 
 LEAD, ROLL_CALL = b"lead", b"roll call"
+# The key that a rank sets at its cutoff. Ranks of other releases know it by this text.
+_DEADLINE_REACHED = "hurry"
 # One multi_get takes time quadratic in the number of keys.
 _BATCH = 256
 _POLLS_PER_SECOND = 20_000
@@ -96,7 +98,7 @@ class Exchange:
             is_last_look = now >= earliest and (
                 is_roll_call
                 or now >= self._deadline.cutoff
-                or self._store.check([self._key("hurry")])
+                or self._store.check([self._key(_DEADLINE_REACHED)])
             )
             arrivals = self._store.get(self._key("arrivals"))
             new, offset = sorted(self._parse(arrivals[offset:])), len(arrivals)
@@ -123,7 +125,7 @@ class Exchange:
             verdict = AuditReport(self._world_size, missing(present, self._world_size))
             return self._close(verdict, present)
         # Rank 0's deadline may be later than ours, and the earliest one holds for all.
-        self._store.set(self._key("hurry"), ".")
+        self._store.set(self._key(_DEADLINE_REACHED), ".")
         is_led = self._read(self._key("outcome", back=1)) == LEAD
         return (is_led and self._await_outcome(cutoff + 0.6 * closing)) or self._propose(ROLL_CALL)
 

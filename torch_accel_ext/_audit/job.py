@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from .._torch_private import default_store
 from .deadline import Deadline
 
 # Set in a store that rank 0 has opened for the audit alone.
@@ -29,7 +30,7 @@ class Job:
     is_hosted_by_rank_0: bool = False
 
     @property
-    def is_guest_of_rank_0(self) -> bool:
+    def connects_to_rank_0(self) -> bool:
         return self.is_hosted_by_rank_0 and self.rank != 0
 
     @property
@@ -46,8 +47,8 @@ class Job:
             return self.store
         assert self.address is not None
         is_host = self.is_hosted_by_rank_0 and self.rank == 0
-        # TCPStore's own retries overshoot their timeout and fill stderr, so knock first.
-        while (refusal := self._knock(deadline)) and not is_host:
+        # TCPStore's own retries overshoot their timeout and fill stderr, so try the port first.
+        while (refusal := self._try_connect(deadline)) and not is_host:
             if time.monotonic() >= deadline.cutoff:
                 raise refusal
             deadline.sleep(0.05)
@@ -63,7 +64,7 @@ class Job:
             store.set(_WILL_CLOSE, ".")
         return store
 
-    def _knock(self, deadline: Deadline) -> OSError | None:
+    def _try_connect(self, deadline: Deadline) -> OSError | None:
         assert self.address is not None
         try:
             socket.create_connection(self.address, deadline.closing / 2).close()
@@ -72,12 +73,12 @@ class Job:
         return None
 
     @contextlib.contextmanager
-    def parting(self, store: dist.Store, deadline: Deadline) -> Iterator[None]:
+    def wait_for_store_to_close(self, store: dist.Store, deadline: Deadline) -> Iterator[None]:
         """After the body, wait for a store that is about to close.
 
         Otherwise an init_process_group right after the audit could still connect to it.
         """
-        if self.address and self.is_guest_of_rank_0 and store.check([_WILL_CLOSE]):
+        if self.address and self.connects_to_rank_0 and store.check([_WILL_CLOSE]):
             with socket.create_connection(self.address, max(deadline.left(), 0.01)) as watch:
                 yield
                 watch.recv(1)
@@ -90,7 +91,7 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
     if store is not None and not isinstance(store, dist.Store):
         raise TypeError(f"store must be a torch.distributed.Store, not {type(store).__name__}")
     if dist.is_available() and dist.is_initialized():
-        store = dist.distributed_c10d._get_default_store() if store is None else store
+        store = default_store() if store is None else store
         rank = dist.get_rank() if rank is None else rank
         world_size = dist.get_world_size() if world_size is None else world_size
     rank = _number("rank", rank)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
+from .._backends import BUILT_IN
 from .._text import shorten
 from .ranks import phrase
 from .record import Record
@@ -14,8 +15,8 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 # Beyond this many findings of a kind, the rest become one, so that the verdict stays small.
 _MOST_PER_KIND = 16
-# ROCm's ids begin with "GPU-" too, but are no UUID.
-_NVIDIA_ID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_GLOBAL_IDS = [kind.global_id for kind in BUILT_IN if kind.global_id]
+_PARTITIONS = tuple(kind.partition_prefix for kind in BUILT_IN if kind.partition_prefix)
 
 
 def judge(
@@ -107,9 +108,9 @@ def _uuid(record: Record) -> Hashable:
     device = record["device"]
     if not device["uuid"]:
         return None
-    # Intel derives its UUIDs from the PCI address, so identical hosts have identical ones.
-    scope = None if _NVIDIA_ID.fullmatch(device["vendor_id"] or "") else record["host"]
-    return "uuid", scope, device["uuid"]
+    # Some vendors derive a UUID from the PCI address, so identical hosts have identical ones.
+    is_global = any(form.fullmatch(device["vendor_id"] or "") for form in _GLOBAL_IDS)
+    return "uuid", None if is_global else record["host"], device["uuid"]
 
 
 def _address(record: Record) -> Hashable:
@@ -118,7 +119,7 @@ def _address(record: Record) -> Hashable:
 
 
 def _shared_cards(records: list[Record]) -> Iterator[Finding]:
-    instances = (r for r in records if (r["device"]["vendor_id"] or "").startswith("MIG-"))
+    instances = (r for r in records if (r["device"]["vendor_id"] or "").startswith(_PARTITIONS))
     cards = _by(instances, _address)
     return _findings(
         "shared_card",

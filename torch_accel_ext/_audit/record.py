@@ -1,39 +1,24 @@
 """What one rank says of itself. docs/audit.md describes the format."""
 
 import contextlib
-import functools
 import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
 
-from .. import _dispatch
+from .. import _resolve
+from .._api import Device
+from .._backends import BUILT_IN
 from .._errors import DriverError, NoAcceleratorError
 from .._properties import DeviceProperties
-from .._queries import Device, get_device_properties
 from .._text import shorten
 from .deadline import Deadline, call_in_time
 
 Record: TypeAlias = dict[str, Any]
-
-MASKS = (
-    "ASCEND_RT_VISIBLE_DEVICES",
-    "CUDA_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-    "HABANA_VISIBLE_MODULES",
-    "HIP_VISIBLE_DEVICES",
-    "MUSA_VISIBLE_DEVICES",
-    "NVIDIA_VISIBLE_DEVICES",
-    "ONEAPI_DEVICE_SELECTOR",
-    "ROCR_VISIBLE_DEVICES",
-    "TPU_VISIBLE_CHIPS",
-    "ZE_AFFINITY_MASK",
-)
 
 _NONE = type(None)
 _FIELDS = {
@@ -74,6 +59,7 @@ def describe_rank(rank: int, device: Device, deadline: Deadline) -> Record:
         message = shorten(error, 500)
     except Exception as error:
         status, message = "failed", shorten(f"{type(error).__name__}: {error}", 500)
+    variables = sorted(name for kind in BUILT_IN for name in kind.visibility_variables)
     return {
         "rank": rank,
         "local_rank": local_rank(),
@@ -84,31 +70,23 @@ def describe_rank(rank: int, device: Device, deadline: Deadline) -> Record:
         "device": properties,
         "device_passed": device is not None,
         "torch_version": str(torch.__version__),
-        "runtime_version": _runtime_version(),
-        "masks": {name: os.environ[name] for name in MASKS if name in os.environ},
+        "runtime_version": ", ".join(filter(None, (k.runtime_version() for k in BUILT_IN))) or None,
+        "masks": {name: os.environ[name] for name in variables if name in os.environ},
     }
 
 
 def _ask_in_time(device: Device, deadline: Deadline) -> DeviceProperties:
     """Only this thread knows its current device. What is apt to hang runs in another."""
-    device_type, index = _dispatch.parse(device)
-    device_type = device_type or _dispatch.require_accelerator()
-    backend = _dispatch.backend_for(device_type)
-    call_in_time(backend.wake_driver, deadline.cutoff - time.monotonic())
+    devices, index = _resolve.locate(device)
+    seconds = max(deadline.cutoff - time.monotonic(), 0.1)
+    call_in_time(lambda: devices.backend.start_driver(seconds + 1), seconds)
     if index is None:
-        index = _dispatch.current_index(device_type)
+        index = devices.current_index()
     else:
         # A plug-in may set up the thread that starts it. An error that matters recurs below.
         with contextlib.suppress(Exception):
-            backend.start()
-    ask = functools.partial(get_device_properties, f"{device_type}:{index}")
-    return call_in_time(ask, deadline.cutoff - time.monotonic())
-
-
-def _runtime_version() -> str | None:
-    versions = {name: getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu")}
-    versions["torch_xla"] = getattr(sys.modules.get("torch_xla"), "__version__", None)
-    return ", ".join(f"{name} {version}" for name, version in versions.items() if version) or None
+            devices.backend.start()
+    return call_in_time(lambda: devices.describe(index), deadline.cutoff - time.monotonic())
 
 
 def decode(rank: int, raw: bytes) -> Record | None:

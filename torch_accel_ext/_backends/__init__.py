@@ -1,31 +1,33 @@
-"""Chooses the backend for a device type. A new backend is a file and a line in `_BUILT_IN`."""
+"""Chooses the backend for a device type. A new backend is a file and its entry in `BUILT_IN`."""
 
 import torch
 
-from .base import Backend
+from . import xla
+from .base import TIMEOUT, Backend
 from .cpu import CpuBackend
 from .cuda import CudaBackend
 from .module import ModuleBackend
 from .mps import MpsBackend
 from .registered import RegisteredBackend, registrations
 from .rocm import RocmBackend
-from .xla import XlaBackend
 from .xpu import XpuBackend
 
-_BUILT_IN: dict[str, type[Backend]] = {
-    "cpu": CpuBackend,
-    "cuda": CudaBackend,
-    "mps": MpsBackend,
-    "xla": XlaBackend,
-    "xpu": XpuBackend,
-}
+# The first that serves a type and fits this build of torch answers for it.
+BUILT_IN: tuple[type[Backend], ...] = (
+    CpuBackend,
+    CudaBackend,
+    RocmBackend,
+    MpsBackend,
+    XpuBackend,
+    xla.XlaBackend,
+    ModuleBackend,
+)
 
 
 def built_in(device_type: torch.device) -> Backend:
     """The backend that answers unless the user has registered one."""
-    if device_type.type == "cuda" and torch.version.hip:
-        return RocmBackend(device_type)
-    return _BUILT_IN.get(device_type.type, ModuleBackend)(device_type)
+    fitting = (k for k in BUILT_IN if k.serves in (device_type.type, None) and k.fits_this_build())
+    return next(fitting)(device_type)
 
 
 def find(device_type: torch.device) -> Backend | None:
@@ -38,7 +40,23 @@ def find(device_type: torch.device) -> Backend | None:
 
 
 def present_types() -> list[str]:
-    candidates = {*map(torch.device, _BUILT_IN), *registrations}
-    if accelerator := torch.accelerator.current_accelerator():
-        candidates.add(accelerator)
+    candidates = {*(torch.device(kind.serves) for kind in BUILT_IN if kind.serves), *registrations}
+    if own := torch.accelerator.current_accelerator():
+        candidates.add(own)
     return sorted(device_type.type for device_type in candidates if find(device_type))
+
+
+def privateuse1_name() -> str:
+    return torch.device("privateuseone").type
+
+
+def accelerator() -> torch.device | None:
+    """Torch's accelerator, or XLA where that ranks higher. Starts no runtime."""
+    own = torch.accelerator.current_accelerator()
+    plugin = xla.plugin()
+    if plugin is None or (own and own.type in (privateuse1_name(), "mtia", "xla")):
+        return own
+    # torch_xla falls back to its CPU plugin, which is no reason to overlook a real GPU.
+    if own and plugin in ("CPU", "") and built_in(own).count_without_starting(TIMEOUT):
+        return own
+    return torch.device("xla")

@@ -1,6 +1,9 @@
 """What every backend offers."""
 
 import abc
+import re
+from collections.abc import Callable
+from typing import ClassVar
 from uuid import UUID
 
 import torch
@@ -8,26 +11,56 @@ import torch
 from .._errors import NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties
 
+# How many seconds a child process may take to list the devices, unless the caller says.
+TIMEOUT = 60.0
+
+
+def only_device() -> int:
+    """The current index of a backend that cannot select a device."""
+    return 0
+
 
 class Backend(abc.ABC):
     """Describes the devices of one type. Instances are cheap and keep no state."""
 
+    serves: ClassVar[str | None] = None  # The device type, or None for any.
+    vendor: ClassVar[str | None] = None
+    visibility_variables: ClassVar[tuple[str, ...]] = ()
+    # The form of a `vendor_id` that is unique across hosts. Others are unique only on one host.
+    global_id: ClassVar[re.Pattern[str] | None] = None
+    # How the `vendor_id` of a part of a card begins.
+    partition_prefix: ClassVar[str | None] = None
+
     def __init__(self, device_type: torch.device) -> None:
         self.type = device_type.type
+
+    @classmethod
+    def fits_this_build(cls) -> bool:
+        """Decides between backends that serve one device type."""
+        return True
+
+    @classmethod
+    def runtime_version(cls) -> str | None:
+        """The vendor's software that torch was built for, such as "cuda 13.2"."""
+        return None
 
     def is_present(self) -> bool:
         """Whether this process has the backend at all, with or without devices."""
         return True
 
-    def wake_driver(self) -> None:  # noqa: B027
+    def start_driver(self, timeout: float) -> None:  # noqa: B027
         """The slow part of `start`, if any thread may do it and it gives up the GIL."""
 
     def start(self) -> None:  # noqa: B027
         """Start the runtime, or raise NoAcceleratorError. Cheap when repeated."""
 
-    def current_index(self) -> int:
-        """This thread's device. Called after `start`."""
-        return 0
+    def index_reader(self) -> Callable[[], int]:
+        """The function that gives the calling thread's device. Called after `start`."""
+        return only_device
+
+    def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
+        """Whether compiled code that calls `reader` is compiled again when the answer changes."""
+        return reader in (only_device, torch.accelerator.current_device_index)
 
     @abc.abstractmethod
     def count(self) -> int | None:
@@ -37,25 +70,28 @@ class Backend(abc.ABC):
     def describe(self, index: int) -> DeviceProperties:
         """Called after `count`, with an index below it. The name may be untidy or empty."""
 
+    def name_from_guard(self, index: int) -> bytes:
+        """The name that c10's guard gives on a patched torch. Called after `describe`."""
+        return b""
+
     def describe_all(self) -> list[DeviceProperties]:
         """May start the runtime."""
         try:
             count = self.count()
         except NoAcceleratorError:
             return []
+        return self.describe_first(count)
+
+    def describe_first(self, count: int | None) -> list[DeviceProperties]:
         if count is None:
             raise self.unsupported("cannot count its devices")
         return [self.describe(index) for index in range(count)]
 
-    def survey(self, timeout: float) -> list[DeviceProperties] | None:
-        """Describe all devices without starting the runtime in this process.
+    def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
+        """Describe all devices, or raise, without starting the runtime in this process."""
+        return self.describe_all()
 
-        None means that `describe_all` starts nothing, so the caller can use that.
-        """
-        return None
-
-    def survey_count(self, timeout: float) -> int | None:
-        """The number of devices, if known, without starting the runtime in this process."""
+    def count_without_starting(self, timeout: float) -> int | None:
         return self.count()
 
     def card_uuids(self, timeout: float) -> list[UUID]:

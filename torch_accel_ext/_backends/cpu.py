@@ -13,6 +13,8 @@ from .base import Backend
 
 
 class CpuBackend(Backend):
+    serves = "cpu"
+
     def count(self) -> int:
         return 1
 

@@ -1,37 +1,72 @@
 """NVIDIA GPUs, from the driver."""
 
 import os
+import re
+from collections.abc import Callable
+from typing import Any
 from uuid import UUID
 
 import torch
 
+from .. import _torch_private
 from .._errors import DriverError, NoAcceleratorError
-from .._native import HAVE_NATIVE, native
 from .._properties import DeviceProperties, canonical_pci_address
 from .._text import clean
-from . import cuda_driver, probe
+from . import child, libcuda
+from .base import TIMEOUT, only_device
 from .module import ModuleBackend, read_uuid
-
-_ask_driver = native.describe_cuda_device if HAVE_NATIVE else cuda_driver.describe
 
 
 class CudaBackend(ModuleBackend):
-    def wake_driver(self) -> None:
-        if not self.was_forked_while_starting():
-            cuda_driver.start()
+    serves = "cuda"
+    vendor = "nvidia"
+    visibility_variables = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+    global_id = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+    partition_prefix = "MIG-"
+    dynamo_guards_on_current_device = True
 
-    def why_empty(self) -> NoAcceleratorError:
+    @classmethod
+    def fits_this_build(cls) -> bool:
+        return not torch.version.hip
+
+    @classmethod
+    def runtime_version(cls) -> str | None:
+        return torch.version.cuda and f"cuda {torch.version.cuda}"
+
+    def start_driver(self, timeout: float) -> None:
+        if not self.was_forked_while_starting():
+            self._driver_status(timeout)
+
+    def _driver_status(self, timeout: float = TIMEOUT) -> int:
+        """What cuInit says: here if that is safe, and otherwise in a new process."""
+        if libcuda.parent_may_have_started():
+            return int(self._ask_child(timeout)["status"])
+        return libcuda.start()
+
+    def _is_available(self) -> bool:
+        # torch would call cuInit too, unless it was torch that called it in the parent.
+        is_risky = libcuda.parent_may_have_started() and not self.is_in_bad_fork()
+        if is_risky and self._driver_status() not in (0, libcuda.NO_DRIVER):
+            return False
+        return super()._is_available()
+
+    def why_empty(self) -> RuntimeError:
         but = "torch was built with CUDA, but"
-        status = cuda_driver.start()
-        if status == cuda_driver.NO_DRIVER:
+        status = self._driver_status()
+        if status == libcuda.NO_DRIVER:
             return NoAcceleratorError(f"{but} there is no NVIDIA driver (libcuda.so.1)")
-        if status not in (0, cuda_driver.NO_DEVICE):
-            return DriverError(f"{but} the driver did not start: {cuda_driver.explain(status)}")
-        if cuda_driver.count_if_started():
+        if status == libcuda.NO_DEVICE:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            hint = "" if visible is None else f" (it is now CUDA_VISIBLE_DEVICES={visible!r})"
+            return NoAcceleratorError(f"{but} no device was visible when CUDA started{hint}")
+        if status != 0:
+            return DriverError(f"{but} the driver did not start: {libcuda.explain(status)}")
+        if libcuda.count_if_started():
             return DriverError(f"{but} cannot use the driver, which may be too old for it")
-        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "" if mask is None else f" (it is now CUDA_VISIBLE_DEVICES={mask!r})"
-        return NoAcceleratorError(f"{but} no device was visible when CUDA started{hint}")
+        return DriverError(
+            f"{but} only a new process can use the driver: either this one was forked after it "
+            "started, or no device was visible when CUDA started"
+        )
 
     def _initialize(self) -> None:
         try:
@@ -41,42 +76,43 @@ class CudaBackend(ModuleBackend):
             if not isinstance(error.__cause__, UnicodeDecodeError):
                 raise
 
-    def current_index(self) -> int:
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    def index_reader(self) -> Callable[[], int]:
+        return super().index_reader() if torch.cuda.is_initialized() else only_device
 
     def _count(self) -> int:
-        # torch.cuda.device_count() may parse the mask itself, and then disagree with the driver.
-        return torch._C._cuda_getDeviceCount()
+        return _torch_private.cuda_runtime_count()
 
     def describe(self, index: int) -> DeviceProperties:
-        return self._properties(index, _ask_driver(index))
+        return self._properties(index, libcuda.describe(index))
 
-    def survey(self, timeout: float) -> list[DeviceProperties]:
-        return [self._properties(*pair) for pair in enumerate(self._survey(timeout))]
+    def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
+        return [self._properties(*pair) for pair in enumerate(self._devices(timeout))]
 
-    def survey_count(self, timeout: float) -> int:
-        return len(self._survey(timeout))
+    def count_without_starting(self, timeout: float) -> int:
+        return len(self._devices(timeout))
 
     def card_uuids(self, timeout: float) -> list[UUID]:
-        return [UUID(bytes=card) for _, _, card, *_ in self._survey(timeout)]
+        return [UUID(bytes=device.card_uuid) for device in self._devices(timeout)]
 
-    def _survey(self, timeout: float) -> list[cuda_driver.Facts]:
+    def _devices(self, timeout: float) -> list[libcuda.Device]:
         # torch.cuda.is_available() starts the driver without torch noting it, so ask the driver.
-        count = None if self.was_forked_while_starting() else cuda_driver.count_if_started()
+        count = None if self.was_forked_while_starting() else libcuda.count_if_started()
         if count is None:
-            return list(probe.ask(self.type, ["-S", cuda_driver.__file__], timeout))
-        return [_ask_driver(index) for index in range(count)]
+            return [libcuda.Device(**fields) for fields in self._ask_child(timeout)["devices"]]
+        return [libcuda.describe(index) for index in range(count)]
 
-    def _properties(self, index: int, facts: cuda_driver.Facts) -> DeviceProperties:
-        name, own, card, address, memory, major, minor = facts
-        uuid = read_uuid(own)
-        prefix = "MIG" if own != card or b" MIG " in name else "GPU"
+    def _ask_child(self, timeout: float) -> Any:
+        return child.ask(self.type, ["-S", libcuda.__file__], timeout)
+
+    def _properties(self, index: int, found: libcuda.Device) -> DeviceProperties:
+        uuid = read_uuid(found.uuid)
+        prefix = "MIG" if found.uuid != found.card_uuid or b" MIG " in found.name else "GPU"
         return DeviceProperties(
             device=self.device(index),
-            name=clean(name),
+            name=clean(found.name),
             uuid=uuid,
             vendor_id=f"{prefix}-{uuid}" if uuid else None,
-            pci_bus_id=canonical_pci_address(clean(address)),
-            total_memory=memory,
-            architecture=f"sm_{major}{minor}",
+            pci_bus_id=canonical_pci_address(clean(found.pci_bus_id)),
+            total_memory=found.total_memory,
+            architecture=f"sm_{found.major}{found.minor}",
         )

@@ -3,36 +3,34 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 from uuid import UUID
 
 import torch
 
+from .. import _child, _native, _torch_private
 from .._errors import NoAcceleratorError
-from .._native import HAVE_NATIVE, native
 from .._properties import DeviceProperties, canonical_pci_address, from_dict
 from .._text import clean
-from . import probe
-from .base import Backend
+from . import child
+from .base import Backend, only_device
 
-_started: set[str] = set()
-# A type stands here once for each thread that is starting it.
-_starting: list[str] = []
-# Torch holds a lock while it starts a backend. A child forked just then would wait for ever.
-_forked_while_starting: set[str] = set()
-
-
-def _after_fork() -> None:
-    _forked_while_starting.update(_starting)
-    _started.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+# For each type, the process that started it. A fork inherits the entry, but not the runtime.
+_started_by: dict[str, int] = {}
+# A type and a process for each thread that is starting a backend.
+_starting: list[tuple[str, int]] = []
 
 
 class ModuleBackend(Backend):
     """Asks `torch.<type>`, whose functions differ from vendor to vendor and may be missing."""
+
+    visibility_variables: ClassVar[tuple[str, ...]] = (
+        "ASCEND_RT_VISIBLE_DEVICES",
+        "HABANA_VISIBLE_MODULES",
+        "MUSA_VISIBLE_DEVICES",
+    )
+    dynamo_guards_on_current_device = False
 
     @property
     def module(self) -> Any:
@@ -45,36 +43,47 @@ class ModuleBackend(Backend):
         return torch.accelerator.current_accelerator() == torch.device(self.type)
 
     def is_present(self) -> bool:
-        return self._is_torchs_accelerator() or bool(
-            self._call("_is_compiled", hasattr(self.module, "device_count"))
+        return self._is_torchs_accelerator() or (
+            hasattr(self.module, "device_count") and _torch_private.is_built(self.module)
         )
 
-    def why_empty(self) -> NoAcceleratorError:
+    def _is_available(self) -> bool:
+        return bool(self._call("is_available", True))
+
+    def why_empty(self) -> RuntimeError:
         return NoAcceleratorError(f"the {self.type!r} backend has no driver or no visible device")
 
     def start(self) -> None:
-        if self.type in _started:
+        if self._has_started():
             return
         if self.was_forked_while_starting():
             raise self._bad_fork()
-        _starting.append(self.type)
+        _starting.append((self.type, os.getpid()))
         try:
-            if not self._call("is_available", True):
+            if not self._is_available():
                 raise self.why_empty()
-            if self._call("_is_in_bad_fork"):
+            if self.is_in_bad_fork():
                 raise self._bad_fork()
             self._initialize()
             if self._count() == 0:
                 raise self.why_empty()
-            _started.add(self.type)
+            _started_by[self.type] = os.getpid()
         finally:
-            _starting.remove(self.type)
+            _starting.remove((self.type, os.getpid()))
+
+    def _has_started(self) -> bool:
+        return _started_by.get(self.type) == os.getpid()
 
     def _initialize(self) -> None:
-        self._call("_lazy_init" if hasattr(self.module, "_lazy_init") else "init")
+        if initialize := _torch_private.initializer(self.module):
+            initialize()
+
+    def is_in_bad_fork(self) -> bool:
+        return _torch_private.is_in_bad_fork(self.module)
 
     def was_forked_while_starting(self) -> bool:
-        return self.type in _forked_while_starting
+        """torch holds a lock while it starts a backend, so such a child would wait for ever."""
+        return any(name == self.type and pid != os.getpid() for name, pid in _starting.copy())
 
     def _bad_fork(self) -> RuntimeError:
         return RuntimeError(
@@ -82,23 +91,31 @@ class ModuleBackend(Backend):
             "Use list_devices(), which works on both sides of a fork, or the 'spawn' start method"
         )
 
-    def current_index(self) -> int:
+    def index_reader(self) -> Callable[[], int]:
         if self._is_torchs_accelerator():
             with contextlib.suppress(RuntimeError, ImportError):  # It has no guard, or no module.
-                return max(torch.accelerator.current_device_index(), 0)
-        return int(self._call("current_device", 0))
+                torch.accelerator.current_device_index()
+                return torch.accelerator.current_device_index
+        return getattr(self.module, "current_device", only_device)
+
+    def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
+        return self.dynamo_guards_on_current_device or super().dynamo_can_follow(reader)
 
     def _count(self) -> int | None:
         if hasattr(self.module, "device_count"):
             return int(self.module.device_count())
-        return native.guard_device_count(torch.device(self.type)) if HAVE_NATIVE else None
+        extension = _native.extension
+        return extension.guard_device_count(torch.device(self.type)) if extension else None
 
     def count(self) -> int | None:
         self.start()
         return self._count()
 
-    def survey_count(self, timeout: float) -> int | None:
+    def count_without_starting(self, timeout: float) -> int | None:
         return self._count()
+
+    def name_from_guard(self, index: int) -> bytes:
+        return _native.extension.guard_device_name(self.device(index)) if _native.extension else b""
 
     def describe(self, index: int) -> DeviceProperties:
         get_name = getattr(self.module, "get_device_name", None)
@@ -126,24 +143,20 @@ class ModuleBackend(Backend):
 
     def needs_start(self) -> bool:
         """Whether there is any sign of a runtime that a query would start."""
-        signs = ("_lazy_init", "init", "is_initialized")
-        return self.type == "tpu" or any(hasattr(self.module, name) for name in signs)
+        can_start = _torch_private.initializer(self.module) is not None
+        return can_start or self.type == "tpu" or hasattr(self.module, "is_initialized")
 
-    def survey(self, timeout: float) -> list[DeviceProperties] | None:
-        if self.type in _started or self._call("is_initialized") or not self.needs_start():
-            return None
+    def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
+        if self._has_started() or self._call("is_initialized") or not self.needs_start():
+            return self.describe_all()
         if self.type == "tpu":
             raise self.must_start_here("a child process would take the TPU from the job")
         # The "module" may also be a class or an instance.
         source = getattr(self.module, "__module__", None) or self.module.__name__
         if source == "__main__" or getattr(sys.modules.get(source), "__spec__", None) is None:
             raise self.must_start_here("a child process cannot import their device module")
-        arguments = ["-m", f"{__package__}.module_probe", self.type, source]
-        env = {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "TORCH_ACCEL_EXT_NATIVE": "off",
-        }
-        records = probe.ask(self.type, arguments, timeout, env)
+        arguments = ["-m", f"{__package__}.module_child", self.type, source]
+        records = child.ask(self.type, arguments, timeout, _child.python_variables())
         if records is None:
             raise self.must_start_here(f"importing {source!r} does not set them up in a child")
         return [from_dict(record) for record in records]

@@ -30,19 +30,22 @@ class RegisteredBackend(Backend):
         if self._replaced:
             self._replaced.start()
 
-    def current_index(self) -> int:
-        return self._replaced.current_index() if self._replaced else 0
+    def index_reader(self) -> Callable[[], int]:
+        return (self._replaced or super()).index_reader()
+
+    def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
+        return (self._replaced or super()).dynamo_can_follow(reader)
 
     def count(self) -> int | None:
         if self._callbacks.count_devices is None:
             return self._replaced.count() if self._replaced else None
-        if (count := self.survey_count(0)) == 0:
+        if (count := self.count_without_starting(0)) == 0:
             raise NoAcceleratorError(f"the {self.type!r} backend has no visible device")
         return count
 
-    def survey_count(self, timeout: float) -> int | None:
+    def count_without_starting(self, timeout: float) -> int | None:
         if self._callbacks.count_devices is None:
-            return self._replaced.survey_count(timeout) if self._replaced else None
+            return self._replaced.count_without_starting(timeout) if self._replaced else None
         count = self._callbacks.count_devices()
         if isinstance(count, bool) or not isinstance(count, int) or count < 0:
             raise TypeError(f"count() for {self.type!r} must return an int >= 0, not {count!r}")
@@ -62,8 +65,5 @@ class RegisteredBackend(Backend):
             )
         return properties
 
-    def survey(self, timeout: float) -> list[DeviceProperties]:
-        count = self.survey_count(timeout)
-        if count is None:
-            raise self.unsupported("cannot count its devices")
-        return [self.describe(index) for index in range(count)]
+    def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
+        return self.describe_first(self.count_without_starting(timeout))

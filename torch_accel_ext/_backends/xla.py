@@ -1,6 +1,7 @@
 """XLA devices, through a torch_xla that the user has imported. This file never imports it."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import torch
 from .._properties import DeviceProperties
 from .base import Backend
 
+XLA_MODULE = "torch_xla"
+
 
 def _torch_xla(submodule: str = "") -> Any:
-    return sys.modules.get(f"torch_xla.{submodule}".rstrip("."))
+    return sys.modules.get(f"{XLA_MODULE}.{submodule}".rstrip("."))
 
 
 def plugin() -> str | None:
@@ -21,11 +24,19 @@ def plugin() -> str | None:
 
 
 class XlaBackend(Backend):
+    serves = "xla"
+    visibility_variables = ("TPU_VISIBLE_CHIPS",)
+
+    @classmethod
+    def runtime_version(cls) -> str | None:
+        version = getattr(_torch_xla(), "__version__", None)
+        return version and f"torch_xla {version}"
+
     def is_present(self) -> bool:
         return plugin() is not None
 
-    def current_index(self) -> int:
-        return torch.device(_torch_xla()._XLAC._xla_get_default_device()).index
+    def index_reader(self) -> Callable[[], int]:
+        return lambda: torch.device(_torch_xla()._XLAC._xla_get_default_device()).index
 
     def count(self) -> int:
         runtime = _torch_xla("runtime")
@@ -39,10 +50,10 @@ class XlaBackend(Backend):
         get_name = model.xla_device_hw if _torch_xla("runtime").is_spmd() else model.xla_device_kind
         return DeviceProperties(self.device(index), get_name(f"xla:{index}"))
 
-    def survey(self, timeout: float) -> None:
+    def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
+        return self.describe_first(self.count_without_starting(timeout))
+
+    def count_without_starting(self, timeout: float) -> int:
         if not _torch_xla()._XLAC._xla_runtime_is_initialized():
             raise self.must_start_here("a child process could take a TPU from the job")
-
-    def survey_count(self, timeout: float) -> int:
-        self.survey(timeout)
         return self.count()

@@ -10,9 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .. import testing
+import torch
+
+from .._api import has_extension
 from .._child import check_timeout
 from .._text import printable
+from .._version import __version__
+from ..testing import simulate
 from . import auditing, building, listing, verifying
 from .output import notice
 
@@ -20,7 +24,7 @@ _COMMANDS = {
     "list": (listing.run, "list the accelerator's devices (the default)"),
     "verify": (verifying.run, "compare names and identities with nvidia-smi or xpu-smi"),
     "audit": (auditing.run, "compare the hardware of a job's ranks; run it under torchrun"),
-    "build": (building.run, "compile the extension ahead of time"),
+    "build": (building.run, "compile the extension for this torch, unless that is done"),
 }
 
 
@@ -62,8 +66,14 @@ def _add_common_options(parser: argparse.ArgumentParser, place: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="torch-accel-ext", description="Show and check PyTorch's hardware.", allow_abbrev=False
+        prog="torch-accel-ext",
+        description="Show and check PyTorch's hardware.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,  # Keeps the version on one line.
+        allow_abbrev=False,
     )
+    extension = "with the extension" if has_extension() else "without the extension"
+    version = f"%(prog)s {__version__} on torch {torch.__version__}, {extension}"
+    parser.add_argument("--version", action="version", version=version)
     _add_common_options(parser, "before")
     subparsers = parser.add_subparsers(dest="command")
     commands = {
@@ -100,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 parser.error(f"cannot import {module!r}: {error}")
         if options.simulated:
             try:
-                testing.simulate(both("simulate"))
+                simulate(both("simulate"))
             except ValueError as error:
                 parser.error(str(error))
         status = _COMMANDS[options.command or "list"][0](options)

@@ -2,13 +2,9 @@
 
 import argparse
 
-from .. import (
-    DeviceProperties,
-    NoAcceleratorError,
-    UnsupportedBackendError,
-    get_device_properties,
-    list_devices,
-)
+from .._api import get_device_properties, list_devices
+from .._errors import NoAcceleratorError, UnsupportedBackendError
+from .._properties import DeviceProperties
 from .output import SIMULATED, notice, print_json, print_table
 
 

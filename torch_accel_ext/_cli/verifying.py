@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from .. import DeviceProperties
-from ..testing._vendor_tools import TOOLS, Entry, ask_tool, entry_for, vendor_of
+from .._properties import DeviceProperties
+from .._vendor_tools import TOOLS, Entry, ask_tool, entry_for, vendor_of
 from .listing import visible_devices
 from .output import notice, print_json, print_table
 

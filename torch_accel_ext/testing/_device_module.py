@@ -2,8 +2,8 @@
 
 import torch
 
-from .._native import native
-from .._queries import Device, get_device_name, get_device_properties
+from .. import _native
+from .._api import Device, get_device_name, get_device_properties
 
 __all__ = ["get_device_name", "get_device_properties"]
 
@@ -16,7 +16,7 @@ synchronize = torch.accelerator.synchronize
 
 
 def device_count() -> int:
-    return native.guard_device_count(torch.device("privateuseone")) or 0
+    return _native.extension.guard_device_count(torch.device("privateuseone")) or 0
 
 
 def is_available() -> bool:
@@ -25,10 +25,6 @@ def is_available() -> bool:
 
 def is_initialized() -> bool:
     return True
-
-
-def _is_in_bad_fork() -> bool:
-    return False
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

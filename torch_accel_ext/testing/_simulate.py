@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .._dispatch import MAX_DEVICES, privateuse1_name
-from .._native import HAVE_NATIVE, native
+from .. import _memo, _native, _torch_private
+from .._api import register_backend
+from .._backends import privateuse1_name
 from .._properties import DeviceProperties
-from .._queries import register_backend
+from .._resolve import MAX_DEVICES
 from . import _device_module
 
 DEVICE_TYPE = "sim"
@@ -22,29 +23,38 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     tensors, and training on the CPU keeps working. torch cannot unregister a backend, so this
     lasts for the process. Another call replaces the devices and selects device 0.
 
+    This needs the extension, and compiles it if there is no binary for this torch.
+
     Args:
         devices: A name or the properties of each device. The `device` field is replaced.
 
     Raises:
-        RuntimeError: Another backend has PrivateUse1, or the compiled extension is missing.
+        RuntimeError: Another backend has PrivateUse1, or the extension cannot be compiled.
     """
     if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
         raise TypeError(f"devices must be a list of names or DeviceProperties, not {devices!r}")
     described = [_describe(device) for device in devices]
     if len(described) > MAX_DEVICES:
         raise ValueError(f"torch allows at most {MAX_DEVICES} devices, not {len(described)}")
-    if not HAVE_NATIVE:
-        raise RuntimeError(
-            "simulate() needs the compiled extension: run `torch-accel-ext build`, "
-            "and leave TORCH_ACCEL_EXT_NATIVE unset"
-        )
     is_first = sys.modules.get(f"torch.{DEVICE_TYPE}") is not _device_module
     if is_first and privateuse1_name() != "privateuseone":
         raise RuntimeError(f"cannot simulate devices: {privateuse1_name()!r} has taken PrivateUse1")
-    native.simulate_devices(len(described))
+    _load_extension()
+    _native.extension.simulate_devices(len(described))
     if is_first:
         _introduce_to_torch()
     register_backend(DEVICE_TYPE, described.__getitem__, count=described.__len__)
+
+
+def _load_extension() -> None:
+    needs = "simulate() needs the compiled extension, but"
+    if _native.MODE == "off":
+        raise RuntimeError(f"{needs} TORCH_ACCEL_EXT_NATIVE=off")
+    try:
+        _native.load(may_compile=True)
+    except _native.binary.BuildError as error:
+        raise RuntimeError(f"{needs} {error}") from None
+    _memo.reset()
 
 
 def _describe(device: object) -> DeviceProperties:
@@ -59,7 +69,7 @@ def _describe(device: object) -> DeviceProperties:
 
 def _introduce_to_torch() -> None:
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
-    torch._register_device_module(DEVICE_TYPE, _device_module)
+    _torch_private.register_device_module(DEVICE_TYPE, _device_module)
     torch.get_device_module.cache_clear()  # It remembers the accelerator from before.
     if torch.distributed.is_available():
         _default_to_gloo_on_the_cpu()

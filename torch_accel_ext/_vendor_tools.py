@@ -6,12 +6,10 @@ import shutil
 from typing import NamedTuple
 from uuid import UUID
 
-import torch
-
-from .. import _child
-from .._listing import list_devices
-from .._properties import DeviceProperties, canonical_pci_address
-from .._text import shorten
+from . import _backends, _child
+from ._api import list_devices
+from ._properties import DeviceProperties, canonical_pci_address
+from ._text import shorten
 
 TOOLS = {"nvidia": "nvidia-smi", "intel": "xpu-smi"}
 TIMEOUT = 30.0
@@ -34,7 +32,8 @@ def get_gpu_name(vendor: str, device_id: int, *, timeout: float = TIMEOUT) -> st
     """Return the name that the vendor's tool gives to torch's device `device_id`.
 
     The device is found by its UUID, since the tools number cards in their own order and ignore
-    masks. A MIG instance is named as CUDA names it: the card's name, "MIG" and the profile.
+    variables such as `CUDA_VISIBLE_DEVICES`. A MIG instance is named as CUDA names it: the card's
+    name, "MIG" and the profile.
 
     Args:
         vendor: "nvidia" for nvidia-smi or "intel" for xpu-smi.
@@ -60,12 +59,13 @@ def get_gpu_name(vendor: str, device_id: int, *, timeout: float = TIMEOUT) -> st
 
 def vendor_of(device: DeviceProperties) -> str | None:
     """The vendor whose tool knows this device, if it is one of `TOOLS`."""
-    return None if torch.version.hip else {"cuda": "nvidia", "xpu": "intel"}.get(device.device.type)
+    vendor = _backends.built_in(device.device).vendor
+    return vendor if vendor in TOOLS else None
 
 
 def entry_for(device: DeviceProperties, entries: list[Entry]) -> Entry | None:
     wanted = [device.vendor_id]
-    if device.device.type == "xpu" and device.vendor_id:
+    if vendor_of(device) == "intel" and device.vendor_id:
         # torch may show each tile as a device. xpu-smi lists the card, whose tile byte is zero.
         wanted.append("00" + device.vendor_id[2:])
     return next((e for identity in wanted for e in entries if e.vendor_id == identity), None)

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from . import find
-from .cuda_driver import answer
+from .libcuda import answer
 
 
 def describe_all(type_name: str, module: str) -> list[dict[str, object]] | None:

@@ -1,46 +1,16 @@
-"""The public questions about all devices, which start no runtime in this process."""
+"""Finds a device by an identifier, as people and other programs write one."""
 
 import contextlib
 from uuid import UUID
 
 import torch
 
-from . import _dispatch
-from ._child import check_timeout
+from . import _resolve
 from ._properties import DeviceProperties, canonical_pci_address
 from ._text import printable
 
 
-def list_devices(*, timeout: float = _dispatch.SURVEY_TIMEOUT) -> list[DeviceProperties]:
-    """Describe every visible device of the current accelerator; none if there is no accelerator.
-
-    This never starts a runtime in this process: a later fork and a later change of
-    `CUDA_VISIBLE_DEVICES` still work. Unless the runtime has started already, a short-lived child
-    process is asked, once for each environment.
-
-    Args:
-        timeout: How many seconds the child process may take.
-
-    Raises:
-        RuntimeError: The child process died or took too long.
-        UnsupportedBackendError: Only this process could answer, by starting the runtime (XLA).
-    """
-    check_timeout(timeout)
-    return _dispatch.survey(timeout)
-
-
-def find_device(identifier: object, *, timeout: float = _dispatch.SURVEY_TIMEOUT) -> torch.device:
-    """Return the visible device with this identity. It is as safe as `list_devices`.
-
-    Args:
-        identifier: A `uuid.UUID`, torch's own uuid object, or text in any letter case: a UUID, a
-            `vendor_id` or an unambiguous prefix of one, or a PCI address.
-        timeout: As for `list_devices`.
-
-    Raises:
-        LookupError: No visible device matches.
-        ValueError: Several match, or the identifier is empty.
-    """
+def find(identifier: object, timeout: float) -> torch.device:
     kind = type(identifier)
     is_torchs = kind.__module__.startswith("torch") and kind.__name__.endswith("uuid")
     if not (is_torchs or isinstance(identifier, str | UUID)):
@@ -48,11 +18,11 @@ def find_device(identifier: object, *, timeout: float = _dispatch.SURVEY_TIMEOUT
     given = str(identifier).strip()
     if not given:
         raise ValueError("identifier is empty: expected a UUID, a vendor id or a PCI address")
-    devices = list_devices(timeout=timeout)
+    devices = _resolve.list_without_starting(timeout)
     matches = _match(given.lower(), devices)
     if is_torchs and devices and not matches:
         # Under MIG, torch's object may hold the UUID of the whole card.
-        cards = _dispatch.backend_for(_dispatch.require_accelerator()).card_uuids(timeout)
+        cards = _resolve.locate(None)[0].backend.card_uuids(timeout)
         matches = [d for d, card in zip(devices, cards, strict=False) if str(card) == given]
     if not matches:
         raise LookupError(f"no device matches {given!r}. Visible devices:{_lines(devices)}")

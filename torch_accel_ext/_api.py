@@ -1,27 +1,25 @@
-"""The public questions about one device, and the ways to extend them."""
+"""The public functions."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 from uuid import UUID
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from . import _dispatch, _tracing
+from . import _backends, _compile, _identifiers, _memo, _native, _resolve, _torch_private
+from ._backends.base import TIMEOUT
 from ._backends.registered import Registration, registrations
-from ._core import core
-from ._dynamo_marks import constant_when_compiled, traced_as
+from ._child import check_timeout
 from ._properties import DeviceProperties
+from ._torch_private import constant_when_compiled, never_compiled, traced_as
 
 Device: TypeAlias = torch.device | str | int | None
 
 # What at::isAccelerator accepts, beside PrivateUse1.
 _ACCELERATOR_TYPES = ("cuda", "hip", "hpu", "mps", "mtia", "xpu")
 
-# Looked up once: an attribute access would be a measurable part of a query.
-_current_name, _name, _uuid, _properties = core.current_name, core.name, core.uuid, core.properties
 
-
+@traced_as(_compile.name)
 def current_device_name() -> str:
     """Return the hardware name of this thread's current device, such as "NVIDIA H100 80GB HBM3".
 
@@ -32,13 +30,10 @@ def current_device_name() -> str:
         NoAcceleratorError: There is no accelerator, no driver or no visible device.
         UnsupportedBackendError: The backend cannot name its devices.
     """
-    if is_dynamo_compiling():
-        return _tracing.name()
-    return _current_name()
+    return _memo.name()
 
 
-# With an explicit index, even the test for compilation would be a third of the call.
-@traced_as(_tracing.name)
+@traced_as(_compile.name)
 def get_device_name(device: Device = None, /) -> str:
     """Return the hardware name of a device. For "cpu" it is the processor's model name.
 
@@ -54,51 +49,87 @@ def get_device_name(device: Device = None, /) -> str:
         ValueError: The index is out of range, the string is malformed or the type is absent.
         TypeError: `device` has another type.
     """
-    return _name(device)
+    return _memo.name(device)
 
 
+@traced_as(_compile.uuid)
 def get_device_uuid(device: Device = None, /) -> UUID | None:
     """Return a device's UUID, or None if it has none. Under MIG it is the instance's.
 
     The argument and errors are those of `get_device_name`. This too starts the device's runtime.
     """
-    if is_dynamo_compiling():
-        return _tracing.properties(device).uuid
-    return _uuid(device)
+    return _memo.uuid(device)
 
 
+@traced_as(_compile.properties)
 def get_device_properties(device: Device = None, /) -> DeviceProperties:
     """Return all that the backend says of a device.
 
     The argument and errors are those of `get_device_name`. This too starts the device's runtime.
     """
-    if is_dynamo_compiling():
-        return _tracing.properties(device)
-    return _properties(device)
+    return _memo.properties(device)
+
+
+@never_compiled
+def list_devices(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
+    """Describe every visible device of the current accelerator; none if there is no accelerator.
+
+    This never starts a runtime in this process: a later fork and a later change of
+    `CUDA_VISIBLE_DEVICES` still work. Unless the runtime has started already, a short-lived child
+    process is asked, once for each environment.
+
+    Args:
+        timeout: How many seconds the child process may take.
+
+    Raises:
+        RuntimeError: The child process died or took too long.
+        UnsupportedBackendError: Only this process could answer, by starting the runtime (XLA).
+    """
+    check_timeout(timeout)
+    return _resolve.list_without_starting(timeout)
+
+
+@never_compiled
+def find_device(identifier: object, *, timeout: float = TIMEOUT) -> torch.device:
+    """Return the visible device with this identity. It is as safe as `list_devices`.
+
+    Args:
+        identifier: A `uuid.UUID`, torch's own uuid object, or text in any letter case: a UUID, a
+            `vendor_id` or an unambiguous prefix of one, or a PCI address.
+        timeout: As for `list_devices`.
+
+    Raises:
+        LookupError: No visible device matches.
+        ValueError: Several match, or the identifier is empty.
+    """
+    check_timeout(timeout)
+    return _identifiers.find(identifier, timeout)
 
 
 @constant_when_compiled
+@never_compiled
 def current_accelerator() -> torch.device | None:
     """Return the accelerator's device type as torch does, or "xla" once torch_xla is imported.
 
     PrivateUse1 and MTIA rank before XLA, and XLA on its CPU plugin does not displace an
     accelerator with a visible device. This starts no runtime and is safe before a fork.
     """
-    return _dispatch.accelerator()
+    return _backends.accelerator()
 
 
 @constant_when_compiled
+@never_compiled
 def is_accelerator(device: Device) -> bool:
     """Return whether a device's type is one of torch's accelerator types, present or not.
 
     XLA counts only while it is the current accelerator. This starts no runtime.
     """
-    device_type = _dispatch.split(device)[0] or _dispatch.accelerator()
+    device_type = _resolve.split(device)[0] or _backends.accelerator()
     if device_type is None:
         return False
     if device_type.type == "xla":
-        return device_type == _dispatch.accelerator()
-    return device_type.type in (*_ACCELERATOR_TYPES, _dispatch.privateuse1_name())
+        return device_type == _backends.accelerator()
+    return device_type.type in (*_ACCELERATOR_TYPES, _backends.privateuse1_name())
 
 
 def register_backend(
@@ -123,12 +154,20 @@ def register_backend(
         raise TypeError(f"describe must be callable, not {describe!r}")
     if count is not None and not callable(count):
         raise TypeError(f"count must be callable or None, not {count!r}")
-    key, index = _dispatch.split(device_type)
+    key, index = _resolve.split(device_type)
     if key is None or index is not None:
         raise ValueError(f"device_type must have no index, but is {str(device_type)!r}")
     registrations[key] = Registration(describe, count)
-    core.forget(key)
-    _tracing.invalidate()
+    _memo.reset()
+    _compile.invalidate()
+
+
+def has_extension() -> bool:
+    """Return whether the compiled extension is in use. Without it, Python gives the same answers.
+
+    `torch-accel-ext build` compiles it for this torch.
+    """
+    return _native.extension is not None
 
 
 def install() -> None:
@@ -137,11 +176,6 @@ def install() -> None:
     `torch._C._accelerator_getDeviceName` is added too. Whatever torch already has stays as it is,
     so this can be called any number of times, on any torch.
     """
-    for module, name, function in [
-        (torch.accelerator, "current_device_name", current_device_name),
-        (torch.accelerator, "get_device_name", get_device_name),
-        (torch.accelerator, "get_device_uuid", get_device_uuid),
-        (torch._C, "_accelerator_getDeviceName", current_device_name),
-    ]:
-        if not hasattr(module, name):
-            setattr(module, name, function)
+    for function in (current_device_name, get_device_name, get_device_uuid):
+        vars(torch.accelerator).setdefault(function.__name__, function)
+    _torch_private.add_name_binding(current_device_name)

@@ -1,4 +1,4 @@
-"""Asks a short-lived child process, so that the real runtime resolves masks and order."""
+"""Asks a short-lived child process, so that the real runtime decides visibility and order."""
 
 import ast
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _child
-from .cuda_driver import ANSWER_MARK, LIFETIME_VARIABLE
+from .libcuda import ANSWER_MARK, LIFETIME_VARIABLE
 
 _ANSWER = re.compile(rb"^%s(.*)\n" % ANSWER_MARK.encode(), re.MULTILINE)
 
@@ -20,7 +20,7 @@ def ask(
 ) -> Any:
     """What `python *arguments` passes to `answer`. Asked once for each environment."""
     environment = {**os.environ, **(env or {})}
-    known = _memory(tuple(arguments), frozenset(environment.items()))
+    known = _slot(tuple(arguments), frozenset(environment.items()))
     if not known:
         output = _child.run(
             f"the child process that lists {label!r} devices",
@@ -34,6 +34,6 @@ def ask(
 
 
 @functools.lru_cache(maxsize=32)
-def _memory(*key: object) -> list[Any]:
+def _slot(*key: object) -> list[Any]:
     """A place for one answer. No list of the variables that a runtime reads is complete."""
     return []

@@ -1,0 +1,81 @@
+"""Puts a memo in front of `resolve`, the extension's where there is one, and defines the ops."""
+
+import os
+from collections.abc import Callable
+from sys import modules
+from typing import TypeVar
+from uuid import UUID
+
+import torch
+
+from . import _native, _resolve
+from ._backends.xla import XLA_MODULE
+from ._properties import DeviceProperties
+from ._resolve import resolve
+from ._torch_private import binding_behind, never_compiled
+
+_Value = TypeVar("_Value")
+
+name: Callable[..., str]
+uuid: Callable[..., UUID | None]
+properties: Callable[..., DeviceProperties]
+
+
+def _python_memo(pick: Callable[[DeviceProperties], _Value]) -> Callable[..., _Value]:
+    """A part of `resolve`'s answer, remembered for as long as the accelerator stays the same."""
+    torchs_accelerator = binding_behind(torch.accelerator.current_accelerator)
+    last: tuple[torch.device, Callable[[], int], dict[int, _Value]] | None = None
+
+    def ask(device: object = None) -> _Value:
+        nonlocal last
+        if device is not None:
+            return pick(resolve(device))
+        if last is not None:
+            device_type, read_index, known = last
+            if torchs_accelerator() == device_type and XLA_MODULE not in modules:
+                index = read_index()
+                if index in known:
+                    return known[index]
+        answer, devices = pick(resolve()), _resolve.locate(None)[0]
+        known = {index: pick(found) for index, found in devices.described.copy().items()}
+        last = devices.type, binding_behind(devices.current_index), known
+        return answer
+
+    return never_compiled(ask)
+
+
+def _uuid_text(device: object = None) -> str | None:
+    found = uuid(device)
+    return None if found is None else str(found)
+
+
+def reset() -> None:
+    """Drop all answers, and take the extension into use if it has been loaded."""
+    global name, uuid, properties
+    _resolve.forget()
+    if extension := _native.extension:
+        extension.reset(resolve)
+        name = extension._accelerator_getDeviceName
+        uuid = extension._accelerator_getDeviceUuid
+        properties = extension._accelerator_getDeviceProperties
+    else:
+        name = _python_memo(lambda found: found.name)
+        uuid = _python_memo(lambda found: found.uuid)
+        properties = _python_memo(lambda found: found)
+
+
+reset()
+# A runtime may not survive a fork, and the backend must get the chance to say so.
+os.register_at_fork(after_in_child=reset)
+
+if _native.extension:
+    _native.extension.define_ops()
+else:
+    # csrc/ops.cpp gives the reasons for these schemas.
+    _library = torch.library.Library("torch_accel_ext", "FRAGMENT")
+    for _schema, _kernel in [
+        ("get_device_name(Any? device=None) -> str", lambda device=None: name(device)),
+        ("get_device_uuid(Any? device=None) -> str?", _uuid_text),
+    ]:
+        _op = _library.define(_schema, alias_analysis="CONSERVATIVE")
+        _library.impl(_op, _kernel, "CompositeImplicitAutograd")

@@ -1,0 +1,137 @@
+"""Compiles the binary in a child process, and stores it so that no reader sees a part of it."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import filelock
+import torch
+
+from .. import _child
+from .._text import shorten
+from . import binary
+from .binary import BuildError
+
+_TIME_LIMIT = 600.0
+_ABANDONED_AFTER = 24 * 3600
+_ROOM = 8 * 2**20
+# torch writes paths into ninja's file and a shell's command line without escaping these.
+_UNESCAPED = re.compile(r"[:$|\n]")
+
+
+def open_or_build() -> ModuleType:
+    """The module from a matching binary, which is compiled into the cache if there is none."""
+    if module := binary.open_existing():
+        return module
+    _compiler_command()  # Without a compiler, leave no folder behind.
+    target = _usable_folder() / binary.name()
+    with _lock(target.with_suffix(".lock")):
+        if module := binary.open_existing():
+            return module
+        if sys.stderr is not None:
+            sys.stderr.write(f"torch_accel_ext: compiling for torch {torch.__version__}\n")
+            sys.stderr.flush()
+        try:
+            return binary.open_file(compile_into(target.parent))
+        except (ImportError, OSError) as error:
+            raise BuildError(f"cannot store and open {target}: {error}") from error
+
+
+def compile_into(folder: Path) -> Path:
+    """Compile, and return the binary's path in `folder`."""
+    places = (folder, Path(tempfile.gettempdir()))
+    place = next((p for p in places if not _UNESCAPED.search(str(p))), None)
+    if place is None:
+        raise BuildError(f"ninja cannot build in a path with ':', '$' or '|', such as {folder}")
+    variables = {
+        **os.environ,
+        **_child.python_variables(),
+        "CUDA_VISIBLE_DEVICES": "",  # Importing cpp_extension starts the driver.
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    }
+    with _scratch(place) as scratch:
+        arguments = [binary.COMPILER, binary.SOURCES, scratch, *_compiler_command()]
+        try:
+            _child.run("the build", [sys.executable, *map(str, arguments)], _limit(), variables)
+        except _child.ChildError as error:
+            cause = re.search(r".*(error:|No space left|quota exceeded).*", error.output)
+            message = f"the build failed: {shorten(cause[0], 300)}" if cause else str(error)
+            raise BuildError(message, error.output) from None
+        return store(binary.sealed(Path(scratch, "_C.so").read_bytes()), folder)
+
+
+def store(content: bytes, folder: Path) -> Path:
+    with _scratch(folder) as scratch:
+        path = Path(scratch, binary.name())
+        path.write_bytes(content)
+        path.chmod(0o755)
+        return path.replace(folder / path.name)
+
+
+def _limit() -> float:
+    text = os.environ.get("TORCH_ACCEL_EXT_BUILD_TIMEOUT") or str(_TIME_LIMIT)
+    try:
+        _child.check_timeout(float(text))
+    except ValueError as error:
+        raise BuildError(f"TORCH_ACCEL_EXT_BUILD_TIMEOUT is wrong: {error}") from None
+    return float(text)
+
+
+def _compiler_command() -> list[str]:
+    text = os.environ.get("CXX", "").strip() or "c++"
+    with contextlib.suppress(ValueError):
+        program, *arguments = [text] if shutil.which(text) else shlex.split(text)
+        if path := shutil.which(program):
+            return [os.path.abspath(path), *arguments]
+    raise BuildError(f"there is no C++ compiler {text!r}; install one, or set CXX")
+
+
+def _scratch(parent: Path) -> "tempfile.TemporaryDirectory[str]":
+    """A private folder. Those that killed builds left behind are removed first."""
+    prefix = "torch_accel_ext-build-"
+    for folder in parent.glob(f"{prefix}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(folder)
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+
+
+def _usable_folder() -> Path:
+    problems = []
+    for folder in binary.cache_folders():
+        if not (problem := _problem_with(folder)):
+            return folder
+        problems.append(f"{folder} {problem}")
+    raise BuildError(f"{', and '.join(problems)}; set TORCH_EXTENSIONS_DIR to another folder")
+
+
+def _problem_with(folder: Path) -> str | None:
+    try:
+        folder.mkdir(0o700 if folder == binary.last_resort() else 0o777, True, exist_ok=True)
+        if not binary.is_trusted(folder):
+            return "can be written by other users"
+        with tempfile.NamedTemporaryFile(dir=folder) as trial:
+            os.chmod(trial.name, 0o700)
+            if not os.access(trial.name, os.X_OK):
+                return "is on a file system that is mounted noexec"
+            trial.write(bytes(_ROOM))  # Unlike the free space, this also finds a quota.
+    except OSError as error:
+        return f"cannot be written ({error.strerror})"
+    return None
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """Spare ranks from all compiling. Builds are safe without it, so go on if it fails."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # A timeout is an OSError.
+            stack.enter_context(filelock.FileLock(path, timeout=_limit() / 3))
+        yield

@@ -1,0 +1,55 @@
+"""The child process that compiles FOLDER/_C.so. Arguments: SOURCES FOLDER COMPILER...
+
+It imports nothing from the package.
+"""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+# Nearly all the time goes into headers. One unit reads pybind's, and the other torch's.
+_UNITS = {"python": ("memo", "module"), "torch": ("core", "ops", "simulated")}
+
+
+def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
+    from torch.utils import cpp_extension
+
+    # torch looks for ninja on PATH, which misses a virtual environment that was not activated.
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        os.environ["PATH"] = os.pathsep.join(filter(None, [*os.get_exec_path(), ninja.BIN_DIR]))
+
+    # Some releases of torch take CXX as one word and others as several. A script suits both.
+    script = folder / "cxx"
+    script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(compiler)} "$@"\n'))
+    script.chmod(0o755)
+    os.environ.update(CXX="./cxx", TORCH_NO_COMPILER_WRAPPER="1")
+    os.chdir(folder)
+    # torch puts this path on the linker's command line unquoted.
+    cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
+
+    shutil.copytree(sources, "csrc", copy_function=shutil.copyfile)
+    for unit, names in _UNITS.items():
+        Path(f"{unit}.cpp").write_text("".join(f'#include "csrc/{name}.cpp"\n' for name in names))
+    # Only the compiling and the trial import of `load` are used. Its cache ignores the version
+    # of torch, and its lock can outlive a killed build, so it gets a folder of its own.
+    cpp_extension.load(
+        "_C",
+        [f"{unit}.cpp" for unit in _UNITS],
+        extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden", os.environ.get("CXXFLAGS", "")],
+        extra_ldflags=[os.environ.get("LDFLAGS", "")],
+        build_directory=str(folder),
+        with_cuda=False,
+    )
+
+
+if __name__ == "__main__":
+    try:
+        compile_extension(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
+    except (ImportError, OSError, RuntimeError) as error:
+        sys.exit(str(error))
+    os._exit(0)  # Shutting torch down would take another third of a second.

@@ -1,0 +1,147 @@
+"""From a device argument to a backend, an index and the device's properties.
+
+A device type is passed around as a `torch.device` without an index.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+import re
+from collections.abc import Callable
+
+import torch
+
+from . import _backends
+from ._backends import Backend, accelerator
+from ._errors import NoAcceleratorError
+from ._properties import DeviceProperties
+from ._text import clean
+from ._torch_private import never_compiled
+
+# c10 keeps an index in eight signed bits, and wraps a larger one around to a valid device.
+MAX_DEVICES = 127
+
+
+class Devices:
+    """What is known of one backend's devices."""
+
+    def __init__(self, device_type: torch.device) -> None:
+        backend = _backends.find(device_type)
+        if backend is None:
+            raise ValueError(
+                f"this process has no {device_type.type!r} backend: "
+                f"the device types are {_backends.present_types()}"
+            )
+        self.type, self.backend = device_type, backend
+        self.described: dict[int, DeviceProperties] = {}
+        # Gives this thread's device. Its first call starts the backend and replaces it.
+        self.current_index: Callable[[], int] = self._start
+
+    def _start(self) -> int:
+        self.backend.start()
+        self.current_index = self.backend.index_reader()
+        return self.current_index()
+
+    def describe(self, index: int) -> DeviceProperties:
+        index = max(int(index), 0)  # A guard gives -1 where no device has been selected.
+        if known := self.described.get(index):
+            return known
+        count = self.backend.count()
+        if count is not None and index >= count:
+            raise _out_of_range(index, self.backend.type, count)
+        found = self.backend.describe(index)
+        found = _finish(self.backend, index, found, self.backend.name_from_guard(index))
+        return self.described.setdefault(index, found)
+
+
+_cache: dict[torch.device, Devices] = {}
+
+
+def forget() -> None:
+    """Drop all answers. One that is under way lands in the old cache."""
+    global _cache
+    _cache = {}
+
+
+@never_compiled
+def resolve(device: object = None) -> DeviceProperties:
+    """Answer a query. With or without the extension, every answer comes from here."""
+    devices, index = locate(device)
+    if index is None:
+        index = devices.current_index()
+    return devices.describe(index)
+
+
+def locate(device: object) -> tuple[Devices, int | None]:
+    """The devices that an argument picks from, and its index unless it means the current one."""
+    device_type, index = (None, None) if device is None else split(device)
+    if index is not None and not 0 <= index < MAX_DEVICES:
+        raise _out_of_any_range(device_type, index)
+    cache = _cache
+    chosen = device_type or accelerator()
+    if chosen is None:
+        raise NoAcceleratorError(
+            f"there is no accelerator: torch {torch.__version__} was built without one, "
+            "and no plug-in has been imported"
+        )
+    return cache.get(chosen) or cache.setdefault(chosen, Devices(chosen)), index
+
+
+def split(device: object) -> tuple[torch.device | None, int | None]:
+    """A device argument's type and index. None in either place means the current one."""
+    if device is None:
+        return None, None
+    if isinstance(device, str):
+        return _split_text(device)
+    if isinstance(device, torch.device):
+        return torch.device(device.type), device.index
+    if isinstance(device, int | numbers.Integral) and not isinstance(device, bool):
+        return None, int(device)
+    raise TypeError(
+        f"device must be None, an int, a str or a torch.device, not {type(device).__name__}"
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _split_text(text: str) -> tuple[torch.device, int | None]:
+    # Not left to torch, which reads "cuda:256" as "cuda:0".
+    if match := re.fullmatch(r"([^:]+)(?::(0|-?[1-9][0-9]{0,99}))?", text):
+        with contextlib.suppress(RuntimeError, UnicodeError):
+            return torch.device(match[1]), None if match[2] is None else int(match[2])
+    raise ValueError(
+        f"{text!r} is not a device: expected 'TYPE' or 'TYPE:INDEX', "
+        f"where TYPE is one of {_backends.present_types()}"
+    )
+
+
+def list_without_starting(timeout: float) -> list[DeviceProperties]:
+    """Every device of the current accelerator, without starting its runtime in this process."""
+    if accelerator() is None:
+        return []
+    backend = locate(None)[0].backend
+    listed = backend.list_without_starting(timeout)
+    return [_finish(backend, index, found) for index, found in enumerate(listed)]
+
+
+def _finish(
+    backend: Backend, index: int, found: DeviceProperties, better_name: bytes = b""
+) -> DeviceProperties:
+    name = clean(better_name) or clean(found.name) or clean(found.architecture or "")
+    if not name:
+        raise backend.unsupported(f"cannot name device {index}")
+    return dataclasses.replace(found, device=backend.device(index), name=name)
+
+
+def _out_of_range(index: int, type_name: str, count: int) -> ValueError:
+    valid = "the only valid index is 0" if count == 1 else f"valid indices are 0 to {count - 1}"
+    return ValueError(f"device index {index} is out of range for {type_name!r}: {valid}")
+
+
+def _out_of_any_range(device_type: torch.device | None, index: int) -> ValueError:
+    """Such an index is wrong on any machine, so it is a ValueError even without a device."""
+    with contextlib.suppress(NoAcceleratorError):
+        backend = locate(device_type)[0].backend
+        if count := backend.count():
+            return _out_of_range(index, backend.type, min(count, MAX_DEVICES))
+    return ValueError(f"device index {index} is out of range: it must be 0 to {MAX_DEVICES - 1}")

@@ -1,0 +1,88 @@
+"""Every private name of torch that this package uses.
+
+Each is looked up when it is needed, so that losing one costs its feature and not the import. The
+marks for dynamo stand in for public decorators, which import dynamo and so take seconds.
+"""
+
+import contextlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """Have dynamo call the function while it traces, as `assume_constant_result` does."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep dynamo from compiling the function, or its callees, when it runs after a graph break."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def traced_as(stand_in: Callable[..., object]) -> Callable[[_Function], _Function]:
+    """Have dynamo trace another function in place of this one, at no cost to eager calls."""
+
+    def mark(function: _Function) -> _Function:
+        function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
+        return never_compiled(function)
+
+    return mark
+
+
+def pybind_abi() -> list[tuple[str, object]]:
+    return sorted(item for item in vars(torch._C).items() if item[0].startswith("_PYBIND11_"))
+
+
+def add_name_binding(function: Callable[[], str]) -> None:
+    """Give torch the binding that the patches add, unless it has it."""
+    vars(torch._C).setdefault("_accelerator_getDeviceName", function)
+
+
+def binding_behind(function: _Function) -> _Function:
+    """The binding that one of torch's functions wraps, which takes about half the time."""
+    bindings: dict[object, str] = {
+        torch.accelerator.current_accelerator: "_accelerator_getAccelerator",
+        torch.accelerator.current_device_index: "_accelerator_getDeviceIndex",
+        torch.cuda.current_device: "_cuda_getDevice",
+    }
+    return getattr(torch._C, bindings.get(function, ""), function)
+
+
+def cuda_runtime_count() -> int:
+    """The public function may parse the visibility variables itself, and get them wrong."""
+    return int(getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)())
+
+
+def is_built(device_module: object) -> bool:
+    """Every build has torch.cuda, torch.xpu and torch.mtia, whether or not it can use them."""
+    return bool(getattr(device_module, "_is_compiled", lambda: True)())
+
+
+def is_in_bad_fork(device_module: object) -> bool:
+    return bool(getattr(device_module, "_is_in_bad_fork", lambda: False)())
+
+
+def initializer(device_module: object) -> Callable[[], object] | None:
+    """The function that starts a device module's runtime, if it has one."""
+    return getattr(device_module, "_lazy_init", None) or getattr(device_module, "init", None)
+
+
+def register_device_module(device_type: str, module: ModuleType) -> None:
+    """Add `torch.<device_type>`, for a backend that survives a fork."""
+    vars(module)["_is_in_bad_fork"] = lambda: False  # torch.manual_seed warns without it.
+    torch._register_device_module(device_type, module)
+
+
+def default_store() -> Any:
+    """The store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
