@@ -9,84 +9,102 @@ from pathlib import Path
 
 import nox
 
-# The environments take about 14 GB, so they live outside the checkout and are reused.
+# The environments take about 15 GB, so they live outside the checkout and are reused.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_accel_ext"
 ENVS = CACHE / "envs"
-nox.options.envdir = str(ENVS)
-nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "xla", "cpu", "cuda"]
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "readme", "cpu", "xla", "cuda"]
 
-# The suites, as pytest markers, that each environment leaves to another.
-ELSEWHERE = {
-    "cpu": ["cuda", "xla", "patches"],
-    "cuda": ["xla", "install"],
-    "xla": ["patches", "install"],
-}
-CORE_TESTS = [
+TEST_COMMAND = "pip install '.[test]' && pytest"
+# The suites, as pytest markers, that only some sessions run.
+OPTIONAL_SUITES = ["hardware", "cuda", "libcuda", "xla", "patches", "install", "native", "slow"]
+QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
 ]
 
 
-def python_of(session: nox.Session, name: str) -> str:
-    """The interpreter of another session's environment, which is set up if need be."""
+def environment(session: nox.Session, name: str) -> Path:
+    """The interpreter of an environment with requirements/NAME.txt, which is set up if need be."""
     python = ENVS / name / "bin" / "python"
     if not python.exists():
-        session.run(sys.executable, "-m", "venv", ENVS / name, external=True)
-    session.run(
-        python, "-m", "pip", "install", "-q", "-r", f"requirements/{name}.txt", external=True
-    )
-    return str(python)
+        session.run(sys.executable, "-m", "venv", ENVS / name)
+    session.run(python, "-m", "pip", "install", "-q", "-r", f"requirements/{name}.txt")
+    return python
 
 
-def install(session: nox.Session, name: str) -> None:
-    """Install a fresh copy of the project, and compile it with warnings as errors."""
-    python = python_of(session, name)
-    session.env["PATH"] = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
-    with tempfile.TemporaryDirectory() as scratch:
-        junk = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so")
-        source = shutil.copytree(".", Path(scratch, "source"), ignore=junk)
-        session.run(python, "-m", "pip", "install", "-q", f"{source}[test]", external=True)
-    shutil.rmtree(ENVS / name / "extensions", ignore_errors=True)
-    session.env["TORCH_EXTENSIONS_DIR"] = str(ENVS / name / "extensions")
+def conda(session: nox.Session, name: str, *arguments: str) -> Path:
+    """A folder with packages from conda-forge, which is made anew if the arguments change."""
+    folder = ENVS / name
+    stamp = folder / "arguments"
+    if not stamp.exists() or stamp.read_text() != repr(arguments):
+        shutil.rmtree(folder, ignore_errors=True)
+        channel = "--override-channels", "--channel=conda-forge"
+        session.run("micromamba", "create", "-qy", "-p", folder, *channel, *arguments)
+        stamp.write_text(repr(arguments))
+    return folder
+
+
+def activate(session: nox.Session, python: Path) -> None:
+    session.env["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    session.env["TORCH_EXTENSIONS_DIR"] = str(python.parent.parent / "extensions")
+
+
+def run(session: nox.Session, *command: str | Path, **env: str) -> None:
+    """Run a program of the active environment."""
+    session.run("env", *command, env=env)
+
+
+def install(session: nox.Session, python: Path) -> None:
+    """Install the project, which compiles it, with warnings as errors."""
+    activate(session, python)
     session.env["TORCH_ACCEL_EXT_NATIVE"] = "require"
-    strict = {"CXXFLAGS": "-Wall -Wextra -Wpedantic -Werror"}
-    session.run(ENVS / name / "bin" / "torch-accel-ext", "build", env=strict, external=True)
+    strict = "-Wall -Wextra -Wpedantic -Werror"
+    run(session, "pip", "install", "-q", ".[test]", "pytest-xdist", CXXFLAGS=strict)
 
 
-def pytest(session: nox.Session, *arguments: str, without: str = "", **env: str) -> None:
-    markers = dict.fromkeys(["hardware", *ELSEWHERE[session.name], *without.split()])
-    selection = " and ".join(f"not {marker}" for marker in markers)
-    session.run("pytest", "-q", "--no-skips", "-m", selection, *arguments, env=env)
+def pytest(session: nox.Session, suites: str, *arguments: str, **env: str) -> None:
+    """Run the common tests and the named suites, and fail any that would skip."""
+    selection = " and ".join(f"not {s}" for s in OPTIONAL_SUITES if s not in suites.split())
+    options = "-q", "--no-skips", "-n2", "--dist=loadgroup", "-m", selection
+    run(session, "pytest", *options, *arguments, TEST_SLOW="1", TEST_PATCHES="1", **env)
 
 
-def run_tests(session: nox.Session) -> None:
-    """The tests over the compiled extension, and then over the Python that stands in for it."""
-    pytest(session, *session.posargs)
+def run_tests(session: nox.Session, in_both_modes: str, with_extension: str) -> None:
+    """The tests with the compiled extension, and then without it."""
+    pytest(session, f"native {in_both_modes} {with_extension}", *session.posargs)
     if not session.posargs:
-        # The slow suites reach the core through the same few calls, so one session repeats them.
-        slow = [] if session.name == "cuda" else ["test_audit.py", "test_torchrun.py"]
-        ignored = [f"--ignore=test/{name}" for name in ("patches", *slow)]
-        pytest(session, *ignored, without="native install", TORCH_ACCEL_EXT_NATIVE="off")
+        pytest(session, in_both_modes, TORCH_ACCEL_EXT_NATIVE="off")
+
+
+@nox.session
+def readme(session: nox.Session) -> None:
+    """The README's test command, beside torch 2.13.0."""
+    if TEST_COMMAND not in Path("README.md").read_text():
+        session.error("the README has another test command")
+    activate(session, environment(session, "cpu"))
+    run(session, "sh", "-c", TEST_COMMAND)
 
 
 @nox.session
 def cpu(session: nox.Session) -> None:
-    """torch 2.13.0, the types, and the ways to install."""
-    install(session, "cpu")
-    session.install("mypy==2.5.0", "nox", "types-setuptools", "types-tabulate")
-    session.run("mypy")
+    """torch 2.13.0, the types, and the ways to install and build."""
+    install(session, environment(session, "cpu"))
+    run(session, "pip", "install", "-q", "mypy==2.5.0", "nox", "types-setuptools", "types-tabulate")
+    run(session, "mypy")
     wheelhouse = str(ENVS / "cpu" / "wheelhouse")
-    session.run("pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja")
-    session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=python_of(session, "xla"))
-    run_tests(session)
+    run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja")
+    session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(environment(session, "xla")))
+    run_tests(session, "", "install slow")
 
 
 @nox.session
 def cuda(session: nox.Session) -> None:
-    """torch 2.16.0 over the simulated driver, the patch series, and the sanitizers."""
-    install(session, "cuda")
-    session.install("--no-deps", "-r", "requirements/patches.txt")
-    run_tests(session)
+    """torch 2.16.0 over the simulated and the real driver, the patches, and the sanitizers."""
+    install(session, environment(session, "cuda"))
+    run(session, "pip", "install", "-q", "--no-deps", "-r", "requirements/patches.txt")
+    driver = conda(session, "libcuda", "--no-deps", "cuda-compat-impl=595.45.04")
+    session.env["REAL_LIBCUDA"] = str(driver / "cuda-compat")
+    run_tests(session, "cuda libcuda slow", "patches")
     if not session.posargs:
         run_sanitized(session)
 
@@ -95,8 +113,8 @@ def cuda(session: nox.Session) -> None:
 def xla(session: nox.Session) -> None:
     """torch 2.9.0 over the simulated driver, and torch_xla on its CPU plugin."""
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
-    install(session, "xla")
-    run_tests(session)
+    install(session, environment(session, "xla"))
+    run_tests(session, "cuda xla", "slow")
 
 
 def run_sanitized(session: nox.Session) -> None:
@@ -106,47 +124,52 @@ def run_sanitized(session: nox.Session) -> None:
         for name in ("libasan.so", "libstdc++.so")
     ]
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    with tempfile.TemporaryDirectory() as extensions:
+    with tempfile.TemporaryDirectory() as folder:
+        # A second copy of the package, without the binary that the first has.
+        copy = "pip", "install", "-q", "--no-deps", "--target", folder, "."
+        run(session, *copy, TORCH_ACCEL_EXT_NATIVE="off")
         env = {
-            "TORCH_EXTENSIONS_DIR": extensions,
+            "PYTHONPATH": folder,
+            "TORCH_EXTENSIONS_DIR": f"{folder}/extensions",
             "CXXFLAGS": f"{flags} -O1 -g1",
             "LDFLAGS": flags,
             "LD_PRELOAD": " ".join(runtimes),
             "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leak by design.
         }
-        session.run("torch-accel-ext", "build", env=env)
-        (binary,) = Path(extensions).rglob("*.so")
+        run(session, "torch-accel-ext", "build", **env)
+        (binary,) = Path(folder).rglob("*.so")
         if not all(name in binary.read_bytes() for name in (b"__asan_report", b"__ubsan_handle")):
             session.error("the binary is not instrumented")
         # ASan holds freed memory back, which the million calls would take for a leak.
-        pytest(session, *CORE_TESTS, "-k", "not million and not cpu_training", **env)
+        wanted = "not million and not cpu_training"
+        pytest(session, "native cuda", *QUERY_TESTS, "-k", wanted, **env)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff and clang-format. mypy needs torch, so the cpu session runs it."""
-    session.install("-r", "requirements/lint.txt")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
+    activate(session, environment(session, "lint"))
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
     folders = map(Path, ("csrc", "test", "tools"))
     sources = [
         path for folder in folders for path in folder.rglob("*") if path.suffix in (".cpp", ".h")
     ]
-    session.run("clang-format", "--dry-run", "--Werror", *sources)
+    run(session, "clang-format", "--dry-run", "--Werror", *sources)
 
 
-@nox.session(venv_backend="none")
+@nox.session
 def benchmark(session: nox.Session) -> None:
     """The figures in docs/performance.md."""
-    install(session, "cuda")
+    install(session, environment(session, "cuda"))
     for script in ("audit_scale", "queries"):
-        session.run(ENVS / "cuda" / "bin" / "python", f"benchmarks/{script}.py")
+        run(session, "python", f"benchmarks/{script}.py")
 
 
-@nox.session(name="xla-evaluation", venv_backend="none")
+@nox.session(name="xla-evaluation")
 def xla_evaluation(session: nox.Session) -> None:
     """The tables in docs/xla.md."""
-    install(session, "xla")
-    install(session, "cuda")
-    pythons = [ENVS / name / "bin" / "python" for name in ("cuda", "xla")]
-    session.run(pythons[0], "-m", "tools.xla_evaluation", pythons[1], *session.posargs)
+    with_xla = environment(session, "xla")
+    install(session, with_xla)
+    install(session, environment(session, "cuda"))
+    run(session, "python", "-m", "tools.xla_evaluation", with_xla, *session.posargs)

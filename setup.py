@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from setuptools import Extension, setup
+import setuptools
 from setuptools.command.build_ext import build_ext
 
 MODE = os.environ.get("TORCH_ACCEL_EXT_NATIVE")
@@ -15,8 +15,8 @@ FIND_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(
 # This checkout goes first. The build's own packages go last, for their setuptools and ninja.
 COMPILE = """
 import pathlib, sys
-folder, checkout, *build_packages = sys.argv[1:]
-sys.path = [checkout, *sys.path, *build_packages]
+folder, checkout, build_packages = sys.argv[1:]
+sys.path = [checkout, *sys.path, build_packages]
 from torch_accel_ext._native import build
 try:
     build.compile_into(pathlib.Path(folder))
@@ -47,7 +47,8 @@ class BuildForThisTorch(build_ext):
         package.mkdir(parents=True, exist_ok=True)
         for stale in package.glob("_C_*.so"):
             stale.unlink()
-        command = [sys.executable, "-c", COMPILE, str(package), os.getcwd(), *sys.path]
+        build_packages = str(Path(setuptools.__file__).parent.parent)
+        command = [sys.executable, "-c", COMPILE, str(package), os.getcwd(), build_packages]
         if subprocess.run(command, env=VARIABLES).returncode != 0:
             message = "torch_accel_ext: the extension did not compile"
             if MODE == "require":
@@ -58,8 +59,10 @@ class BuildForThisTorch(build_ext):
 VARIABLES = None if MODE == "off" else environment_with_torch()
 # A folder of its own: files that an earlier build left in build/ would end up in the wheel.
 with tempfile.TemporaryDirectory() as scratch:
-    setup(
-        ext_modules=[Extension("torch_accel_ext._C", [], optional=True)] if VARIABLES else None,
+    setuptools.setup(
+        ext_modules=[setuptools.Extension("torch_accel_ext._C", [], optional=True)]
+        if VARIABLES
+        else None,
         cmdclass={"build_ext": BuildForThisTorch},
         options={"build": {"build_base": scratch}},
     )

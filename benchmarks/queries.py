@@ -84,8 +84,7 @@ def seconds_in_new_process(setup: str, statement: str) -> float:
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-c", code]
         return statistics.median(
-            float(subprocess.check_output(command, cwd=empty))
-            for _ in range(5)
+            float(subprocess.check_output(command, cwd=empty)) for _ in range(5)
         )
 
 

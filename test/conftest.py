@@ -4,6 +4,7 @@ Backends register and start once per process. So the pytest process imports torc
 device, and forks for each test, which is far cheaper than importing torch again.
 """
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -16,6 +17,8 @@ import uuid
 import pytest
 
 import simulated_cuda
+import warm_python
+from helpers import ROOT, cli
 
 if simulated_cuda.include_dirs():
     simulated_cuda.load()
@@ -29,26 +32,31 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 def _native():
     import torch_accel_ext
 
-    return hasattr(torch_accel_ext, "_C")
+    return torch_accel_ext.has_extension()
 
 
 def _cuda():
     return torch.version.cuda and simulated_cuda.include_dirs()
 
 
-# Marker: what its tests need, and whether that is here.
+# Marker: what its tests need, and whether that is here. The nox sessions provide it all.
 SUITES = {
-    "native": ("the compiled extension", _native),
-    "cuda": ("a CUDA build of torch and the CUDA headers", _cuda),
+    "native": ("the compiled extension: see what `torch-accel-ext build` says", _native),
+    "cuda": ("a CUDA build of torch, the CUDA headers and a C++ compiler", _cuda),
+    "libcuda": (
+        "NVIDIA's driver library in $REAL_LIBCUDA, which `nox -s cuda` provides",
+        lambda: _cuda() and "REAL_LIBCUDA" in os.environ,
+    ),
     "xla": ("torch_xla", lambda: importlib.util.find_spec("torch_xla")),
     "patches": (
-        "the CUDA build of torch 2.16.0 and the CUDA headers",
-        lambda: _cuda() and torch.__version__.startswith("2.16.0"),
+        "torch 2.16.0 for CUDA and Debian's source of PyTorch, which `nox -s cuda` provides",
+        lambda: "TEST_PATCHES" in os.environ,
     ),
     "install": (
-        "a second torch and a few wheels, which `nox -s cpu` provides",
+        "a second torch, a few wheels, ccache and mounts, which `nox -s cpu` provides",
         lambda: {"OTHER_TORCH_PYTHON", "WHEELHOUSE"} <= set(os.environ),
     ),
+    "slow": ("many seconds: set TEST_SLOW=1", lambda: "TEST_SLOW" in os.environ),
     "hardware": (
         "a GPU and its vendor's tool",
         lambda: shutil.which("nvidia-smi") or shutil.which("xpu-smi"),
@@ -65,6 +73,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, (needs, _) in SUITES.items():
         config.addinivalue_line("markers", f"{name}: needs {needs}")
+    config.addinivalue_line("markers", "xdist_group: tests that share builds run in one worker")
+
+
+def pytest_collection(session):
+    folder = tempfile.TemporaryDirectory()
+    server, os.environ["WARM_PYTHON"] = warm_python.start(folder.name)
+    for cleanup in (folder.cleanup, server.wait, server.kill):
+        session.config.add_cleanup(cleanup)
+    if os.environ.get("TORCH_ACCEL_EXT_NATIVE") != "off":
+        cli("build", status=None)  # pip cannot compile if torch is installed along with us.
 
 
 def pytest_runtest_setup(item):
@@ -86,6 +104,7 @@ def pytest_runtest_makereport(item):
 def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     with tempfile.TemporaryFile("w+", errors="backslashreplace") as report:
+        gc.freeze()  # Or the child's first collection would copy all of torch's pages.
         child = os.fork()
         if child == 0:
             status = 1
@@ -104,6 +123,19 @@ def pytest_pyfunc_call(pyfuncitem):
         if status != 0:
             pytest.fail(report.read() or f"the test's process ended with {status}", pytrace=False)
     return True
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """The variables under which a new process finds a copy of the package that has no binary."""
+    import torch_accel_ext
+
+    copy = tmp_path / "package/torch_accel_ext"
+    junk = shutil.ignore_patterns("*.so", "csrc")
+    shutil.copytree(os.path.dirname(torch_accel_ext.__file__), copy, ignore=junk)
+    shutil.copytree(ROOT / "csrc", copy / "csrc")
+    unset = dict.fromkeys(["XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR", "TORCH_ACCEL_EXT_NATIVE"])
+    return {**unset, "PYTHONPATH": copy.parent, "HOME": tmp_path / "home", "TMPDIR": tmp_path}
 
 
 @pytest.fixture

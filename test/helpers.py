@@ -1,6 +1,7 @@
 """Runs programs for the tests."""
 
 import concurrent.futures
+import itertools
 import multiprocessing
 import os
 import socket
@@ -41,12 +42,39 @@ def run(*command, env=None, status=0, timeout=300, cwd=None):
     return result
 
 
-def run_python(code, **options):
-    return run(sys.executable, "-c", textwrap.dedent(code), **options)
+def python(cold=False):
+    """An interpreter that has imported torch already, or with `cold` a wholly new one."""
+    return sys.executable if cold else os.environ["WARM_PYTHON"]
 
 
-def cli(*arguments, **options):
-    return run(sys.executable, "-m", "torch_accel_ext", *arguments, **options)
+def run_python(code, *, cold=False, **options):
+    return run(python(cold), "-c", textwrap.dedent(code), **options)
+
+
+def cli(*arguments, cold=False, **options):
+    return run(python(cold), "-m", "torch_accel_ext", *arguments, **options)
+
+
+def at_once(*values):
+    """Like parametrize, for a test that mostly sleeps: all cases run at the same time.
+
+    Each argument lists the values of one parameter, and each combination gets a process.
+    """
+
+    def decorate(test):
+        def run_all():
+            cases = list(itertools.product(*values))
+            fork = multiprocessing.get_context("fork")
+            processes = [fork.Process(target=test, args=case, name=str(case)) for case in cases]
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
+            assert [process.name for process in processes if process.exitcode] == []
+
+        return run_all
+
+    return decorate
 
 
 def in_fork(function):

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import subprocess
-import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -18,7 +18,7 @@ from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
 from audit_scale import enter_ranks
-from helpers import ROOT, add_plugin, free_port, in_fork, in_threads, wait_for
+from helpers import ROOT, add_plugin, at_once, free_port, in_fork, in_threads, python, wait_for
 
 this_thread = threading.local()
 
@@ -164,7 +164,7 @@ def test_a_job_without_accelerators_is_fine_unless_a_name_is_required():
     assert verdict(job([0, 0], require_name=".*")[0]) == [("unexpected_device", "error", [0, 1])]
 
 
-@pytest.mark.parametrize("absent", [[2], [0], [0, 3], [1, 2, 3]])
+@at_once([[2], [0], [0, 3], [1, 2, 3]])
 def test_absent_ranks_are_named_in_time(absent):
     offer(*map(card, (1, 2, 3, 4)))
     began = time.monotonic()
@@ -173,8 +173,7 @@ def test_absent_ranks_are_named_in_time(absent):
     assert 0.9 <= time.monotonic() - began < 2.2
 
 
-@pytest.mark.parametrize(
-    ("delays", "absent", "missing"),
+@at_once(
     [
         ({0: 1}, [], []),
         ({0: 1}, [2], [2]),  # The others' deadline comes before rank 0's.
@@ -183,7 +182,8 @@ def test_absent_ranks_are_named_in_time(absent):
         ({0: 3, 2: 3.5}, [], [0, 2]),
     ],
 )
-def test_late_ranks_get_the_same_verdict(delays, absent, missing):
+def test_late_ranks_get_the_same_verdict(case):
+    delays, absent, missing = case
     offer(*map(card, (1, 2, 3)))
     store = dist.HashStore()
     report = job([0, 1, 2], store=store, delays=delays, absent=absent, timeout=2)[0]
@@ -191,7 +191,7 @@ def test_late_ranks_get_the_same_verdict(delays, absent, missing):
     assert job([0, 1, 2], store=store, timeout=10)[0].ok
 
 
-@pytest.mark.parametrize("timeouts", [(200, 1), (1, 200)])
+@at_once([(200, 1), (1, 200)])
 def test_the_earliest_deadline_holds_for_all(timeouts):
     offer(*map(card, (1, 2, 3)))
     began = time.monotonic()
@@ -210,17 +210,19 @@ def test_a_query_that_hangs_is_a_finding():
     assert "no answer within the timeout" in report.findings[0].message
 
 
-@pytest.mark.parametrize("moment", [1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])
+@at_once([1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])
 def test_rank_0_right_at_the_deadline(moment):
     offer(*map(card, (1, 2, 3)))
     report = job([0, 1, 2], delays={0: moment}, timeout=2)[0]
     assert verdict(report) in ([], [("missing_rank", "error", [0])])
 
 
-@pytest.mark.parametrize("absent_now", [[], [0], [1], [0, 1], [1, 2]])
-@pytest.mark.parametrize("before", ["finished", "timed out", "killed", "killed without rank 0"])
-def test_nothing_of_an_earlier_attempt_counts(tmp_path, before, absent_now):
-    path = str(tmp_path / "store")
+@at_once(
+    ["finished", "timed out", "killed", "killed without rank 0"], [[], [0], [1], [0, 1], [1, 2]]
+)
+def test_nothing_of_an_earlier_attempt_counts(before, absent_now):
+    folder = tempfile.TemporaryDirectory()
+    path = os.path.join(folder.name, "store")
 
     def attempt():
         offer(card(1, "Old"))
@@ -319,13 +321,12 @@ def test_a_store_that_cannot_be_reached(agent, ranks):
 def test_a_store_that_freezes_or_dies(fate, tmp_path):
     port = free_port()
     code = f"import torch, time; s = torch.distributed.TCPStore('127.0.0.1', {port}, None, True)"
-    server = subprocess.Popen(
-        [sys.executable, "-c", f"{code}; open('up', 'w'); time.sleep(60)"], cwd=tmp_path
-    )
+    code += "; import os; os.symlink(str(os.getpid()), 'pid'); time.sleep(60)"
+    server = subprocess.Popen([python(), "-c", code], cwd=tmp_path)
     try:
-        wait_for((tmp_path / "up").exists)
+        wait_for((tmp_path / "pid").is_symlink)
         store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=300))
-        threading.Timer(0.3, server.send_signal, [fate]).start()
+        threading.Timer(0.3, os.kill, [int(os.readlink(tmp_path / "pid")), fate]).start()
         began = time.monotonic()
         report = accel.audit(store=store, rank=1, world_size=2, timeout=1)
         assert time.monotonic() - began < 2.5

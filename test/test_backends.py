@@ -118,6 +118,15 @@ def test_mps():
         accel.get_device_name("mps:1")
 
 
+def test_listing_never_starts_metal_in_this_process():
+    torch._C._accelerator_getAccelerator = lambda: torch.device("mps")  # As in a macOS build.
+    vars(torch.backends.mps).update(is_built=lambda: True, get_name=lambda: pytest.fail("started"))
+    vars(torch.mps).update(is_available=lambda: True, device_count=lambda: 1)
+    # The child runs this machine's own torch, which has no MPS.
+    with pytest.raises(accel.UnsupportedBackendError, match="does not set them up in a child"):
+        accel.list_devices()
+
+
 def test_mtia_with_a_name_in_its_dict():
     replay(torch.mtia, {"name": "MTIA 2i", "total_memory": "unknown"})
     expected = accel.DeviceProperties(torch.device("mtia", 1), "MTIA 2i")
@@ -194,6 +203,16 @@ def test_a_plugin_without_a_device_module():
     torch.utils.rename_privateuse1_backend("bare")
     with pytest.raises(accel.UnsupportedBackendError, match=r"'bare'.*register_backend"):
         accel.current_device_name()
+
+
+@pytest.mark.native
+def test_a_plugin_that_only_its_guard_can_count():
+    accel._C.simulate_devices(3)  # A real guard on PrivateUse1.
+    module = add_plugin("npu", get_device_name="Chip {}".format)
+    del module.device_count
+    assert [device.name for device in accel.list_devices()] == ["Chip 0", "Chip 1", "Chip 2"]
+    with pytest.raises(ValueError, match="valid indices are 0 to 2"):
+        accel.get_device_name(3)
 
 
 def test_cpu():

@@ -59,7 +59,7 @@ These devices are simulated.
 def test_a_name_stays_text(driver):
     name = "A\x1b[2J\r\n\x9b\x7f\u202eé"
     plug_in(dataclasses.replace(H100, name=name))
-    table = cli(env={"PYTHONIOENCODING": "ascii"}).stdout
+    table = cli(env={"PYTHONIOENCODING": "ascii"}, cold=True).stdout
     assert r"A\x1b[2J\r\n\x9b\x7f\u202e\xe9" in table
     text = cli("--json").stdout
     assert json.loads(text)["devices"][0]["name"] == name

@@ -7,6 +7,7 @@ import torch._dynamo
 import torch_accel_ext as accel
 from helpers import add_plugin, run_python
 from simulated_cuda import A100, H100, MACHINE, T4
+from test_backends import replay
 
 
 def compiled(function, **options):
@@ -144,3 +145,33 @@ def test_export_fixes_the_answer(start_machine, strict, installed):
     program = torch.export.export(Model(), (torch.zeros(()),), strict=strict)
     torch.accelerator.set_device_index(2)
     assert program.module()(torch.zeros(())) == len(H100.name) + len(A100.name)
+
+
+@pytest.mark.cuda
+@pytest.mark.native
+def test_cuda_is_followed_while_it_is_not_the_accelerator(driver):
+    accel.testing.simulate(["Other"])
+    function, graphs = compiled(lambda x: (x + 1, accel.get_device_name("cuda")))
+    for index in (0, 2, 1, 0):
+        torch.cuda.set_device(index)
+        assert function(torch.zeros(1))[1] == MACHINE[index].name
+    assert len(graphs) == 3
+
+
+def test_xpu_is_followed():
+    current = [0]
+    replay(torch.xpu, None)
+    torch.xpu.get_device_properties = lambda index: {"name": f"Arc {index}"}
+    torch._C._xpu_getDevice = lambda: current[0]
+    torch.cuda._is_compiled = lambda: False  # As in an XPU build.
+    function, _ = compiled(lambda x: (x + 1, accel.get_device_name("xpu")))
+    for current[0] in (0, 1, 0):
+        assert function(torch.zeros(1))[1] == f"Arc {current[0]}"
+
+
+def test_a_query_can_be_compiled_by_itself(start_machine):
+    start_machine()
+    function = torch.compile(accel.current_device_name, backend="eager")
+    for index in (0, 1):
+        torch.accelerator.set_device_index(index)
+        assert function() == MACHINE[index].name

@@ -91,20 +91,20 @@ NVIDIA_CHECKS = {
 }
 
 
-def check(name):
-    run_python(NVIDIA_PRELUDE + textwrap.dedent(NVIDIA_CHECKS[name]))
+def check(name, cold=False):
+    run_python(NVIDIA_PRELUDE + textwrap.dedent(NVIDIA_CHECKS[name]), cold=cold)
 
 
 @pytest.mark.hardware
 def test_current_device_name():
-    run_python(CURRENT_DEVICE_NAME)
+    run_python(CURRENT_DEVICE_NAME, cold=True)
 
 
 @pytest.mark.hardware
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("name", NVIDIA_CHECKS)
 def test_on_an_nvidia_gpu(name):
-    check(name)
+    check(name, cold=True)
 
 
 @pytest.mark.cuda

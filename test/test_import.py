@@ -1,12 +1,21 @@
 """What importing the package does, with and without the compiled extension."""
 
-import pytest
+import ast
+import importlib.metadata
+import shutil
+import sysconfig
+from pathlib import Path
 
-from helpers import run_python
+import pytest
+import torch
+
+import torch_accel_ext as accel
+from helpers import cli, run_python
 
 
 def test_import_starts_no_process_and_stays_light():
-    run_python("""
+    run_python(
+        """
         import sys, torch
 
         events = []
@@ -19,13 +28,51 @@ def test_import_starts_no_process_and_stays_light():
         assert not heavy & (set(sys.modules) - before)
         starts = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", "socket.connect"}
         assert "import" in events and not starts & set(events)
-    """)
+    """,
+        cold=True,
+    )
+
+
+def test_without_a_binary_the_import_is_silent_and_writes_nothing(bare, tmp_path):
+    before = set(tmp_path.rglob("*"))
+    code = "import torch_accel_ext as a; print(a.has_extension(), a.get_device_name('cpu'))"
+    result = run_python(code, env={**bare, "PYTHONDONTWRITEBYTECODE": 1}, cold=True)
+    assert (result.stdout, result.stderr) == (f"False {accel.get_device_name('cpu')}\n", "")
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("size", [0, 4096, -1, None])
+def test_only_a_whole_binary_is_opened(bare, tmp_path, size):
+    binary = Path(shutil.copy(accel._C.__file__, tmp_path / "package/torch_accel_ext"))
+    binary.write_bytes(binary.read_bytes()[:size])
+    result = run_python("import torch_accel_ext as a; print(a.has_extension())", env=bare)
+    assert (result.stdout, result.stderr) == (f"{size is None}\n", "")
+
+
+def test_the_version():
+    assert accel.__version__ == importlib.metadata.version("torch_accel_ext")
+    line = (
+        f"torch-accel-ext {accel.__version__} on torch {torch.__version__}, with%s the extension\n"
+    )
+    assert cli("--version").stdout == line % ("" if accel.has_extension() else "out")
+    assert cli("--version", env={"TORCH_ACCEL_EXT_NATIVE": "off"}).stdout == line % "out"
+
+
+def test_a_free_threaded_python_stays_so():
+    code = """
+        import sys, torch, torch_accel_ext as accel
+        accel.get_device_name("cpu")
+        print(getattr(sys, "_is_gil_enabled", lambda: True)())
+    """
+    has_gil = not sysconfig.get_config_var("Py_GIL_DISABLED")
+    assert run_python(code).stdout == f"{has_gil}\n"
 
 
 def test_off_neither_builds_nor_warns_and_simulate_says_what_it_needs(tmp_path):
     code = """
         import pytest, torch_accel_ext as accel
-        with pytest.raises(RuntimeError, match="needs the compiled extension"):
+        with pytest.raises(RuntimeError, match="needs the compiled extension.*NATIVE=off"):
             accel.testing.simulate(["A"])
     """
     env = {"TORCH_ACCEL_EXT_NATIVE": "off", "TORCH_EXTENSIONS_DIR": tmp_path}
@@ -40,11 +87,6 @@ def test_an_unknown_mode():
 
 @pytest.mark.native
 def test_the_stub_lists_what_the_module_has():
-    import ast
-    from pathlib import Path
-
-    import torch_accel_ext as accel
-
     stub = ast.parse(Path(accel.__file__).with_name("_C.pyi").read_text())
     listed = {node.name for node in stub.body if isinstance(node, ast.FunctionDef)}
     assert listed == {name for name in vars(accel._C) if not name.startswith("__")}

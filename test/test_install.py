@@ -6,17 +6,13 @@ only WHEELHOUSE, which has no torch, so a build that wanted a torch of its own w
 
 import os
 import shutil
-import signal
-import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
 import torch_accel_ext as accel
-from helpers import ROOT, environment, in_threads, run, wait_for
+from helpers import ROOT, run
 
 pytestmark = pytest.mark.install
 
@@ -27,8 +23,7 @@ torch.accelerator.set_device_index(1)
 assert accel.current_device_name() == "B" and torch.accelerator.device_count() == 2
 print(accel._C.__file__)
 """
-ASK_CPU = "import torch_accel_ext as accel; print(accel.get_device_name('cpu'))"
-COMPILING = "torch_accel_ext: compiling once"
+IS_COMPILED = "import torch_accel_ext as accel; print(accel.has_extension())"
 
 
 class Venv:
@@ -91,65 +86,55 @@ def venv(tmp_path):
     return Venv(tmp_path)
 
 
-@pytest.fixture
-def installed(venv, tmp_path):
-    """After a plain `pip install .`, with the source gone."""
+def test_a_plain_install_compiles_and_another_torch_never_loads_that_binary(venv, tmp_path):
     source = copy_of_the_project(tmp_path)
     venv.pip("install", source)
     shutil.rmtree(source)
-    assert not list(venv.site.glob("torch_accel_ext/*.so"))
-    return venv
-
-
-def compiler(folder, script):
-    """A C++ compiler that runs some shell commands before each compilation."""
-    path = folder / "wrapped-c++"
-    path.write_text(f'#!/bin/sh\ncase "$*" in *" -c "*) {script};; esac\nexec c++ "$@"\n')
-    path.chmod(0o755)
-    return path
-
-
-def test_eight_processes_on_a_cold_cache_compile_once(installed):
-    results = in_threads(lambda _: installed.ask(), 8, timeout=400)
-    (binary,) = installed.cache.glob("*.so")
-    assert {result.stdout for result in results} == {f"{binary}\n"}
-    notices = "".join(result.stderr for result in results)
-    assert notices == f"{COMPILING} for torch {torch.__version__}\n"
-    assert (installed.site / "torch_accel_ext/py.typed").exists()
-    assert (installed.site / "torch_accel_ext/_C.pyi").exists()
-
-
-def test_without_isolation_the_binary_is_installed_and_another_torch_never_loads_it(venv, tmp_path):
-    venv.pip("install", "ninja")
-    venv.pip("install", "--no-build-isolation", copy_of_the_project(tmp_path))
     (shipped,) = venv.site.glob("torch_accel_ext/*.so")
     result = venv.ask(CXX="/nonexistent")
     assert (result.stdout, result.stderr) == (f"{shipped}\n", "")
+    assert (venv.site / "torch_accel_ext/py.typed").exists()
+    assert (venv.site / "torch_accel_ext/_C.pyi").exists()
 
     venv.borrow_torch(os.environ["OTHER_TORCH_PYTHON"])
-    result = venv.ask(f"{ASK}assert {shipped.name!r} not in open('/proc/self/maps').read()")
-    assert COMPILING in result.stderr
-    assert Path(result.stdout.strip()).parent == venv.cache
+    result = venv.ask(
+        f"{IS_COMPILED}; assert {shipped.name!r} not in open('/proc/self/maps').read()"
+    )
+    assert (result.stdout, result.stderr, venv.cache.exists()) == ("False\n", "", False)
+    built = venv.command("build").stdout
+    assert Path(built.strip()).parent == venv.cache
+    assert venv.ask().stdout == built
 
     venv.borrow_torch(sys.executable)
     assert venv.ask().stdout == f"{shipped}\n"
+    venv.pip("uninstall", "--yes", "torch_accel_ext")
+    assert not shipped.exists()
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
-def test_each_form_of_distribution(venv, tmp_path, form):
+@pytest.mark.parametrize("form", ["sdist", "git", "no isolation"])
+def test_each_other_form_of_source_compiles_too(venv, tmp_path, form):
     source = copy_of_the_project(tmp_path)
     if form == "git":
         identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
         for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
             run("git", *identity, *command, cwd=source)
-        target = f"git+file://{source}"
+        venv.pip("install", f"git+file://{source}")
+    elif form == "sdist":
+        venv.run(venv.python, "-m", "build", "--sdist", source)
+        venv.pip("install", *source.glob("dist/*.tar.gz"))
     else:
-        # Without a flag, the wheel is built from the sdist.
-        venv.run(venv.python, "-m", "build", source, *["--sdist"] * (form == "sdist"))
-        (target,) = source.glob("dist/*.whl" if form == "wheel" else "dist/*.tar.gz")
-    if form == "wheel":
-        assert "torch_accel_ext/csrc/core.h" in zipfile.ZipFile(target).namelist()
-    venv.pip("install", target)
+        venv.pip("install", "ninja")
+        venv.pip("install", "--no-build-isolation", source)
+    (shipped,) = venv.site.glob("torch_accel_ext/*.so")
+    assert venv.ask(CXX="/nonexistent").stdout == f"{shipped}\n"
+
+
+def test_a_wheel_from_elsewhere_has_no_binary_but_all_that_makes_one(venv, tmp_path):
+    source = copy_of_the_project(tmp_path)
+    venv.run(venv.python, "-m", "build", source)
+    (wheel,) = source.glob("dist/*-py3-none-any.whl")
+    venv.pip("install", wheel)
+    assert venv.ask(IS_COMPILED).stdout == "False\n"
     # The name is a hash of the sources, so this binary is found only if they all arrived.
     venv.cache.mkdir(parents=True)
     binary = shutil.copy(accel._C.__file__, venv.cache)
@@ -157,57 +142,10 @@ def test_each_form_of_distribution(venv, tmp_path, form):
     assert "Simulant" in venv.command("--simulate", "Simulant").stdout
 
 
-def test_the_next_start_works_after_a_killed_build(installed, tmp_path):
-    env = {**installed.env, "CXX": compiler(tmp_path, '[ -z "$DIE" ] || kill -9 $$')}
-    process = subprocess.Popen(
-        [installed.python, "-c", ASK], env=environment(env), cwd=tmp_path, start_new_session=True
-    )
-    wait_for(lambda: list(installed.cache.glob("build-*/build.ninja")))
-    os.killpg(process.pid, signal.SIGKILL)
-    assert process.wait() == -signal.SIGKILL
-    # Nor is it held against a compiler that it alone was killed, as for want of memory.
-    assert "the build failed" in installed.ask(ASK_CPU, CXX=env["CXX"], DIE=1).stderr
-    assert COMPILING in installed.ask(CXX=env["CXX"]).stderr
-
-
-def test_without_a_compiler_python_answers(installed):
-    result = installed.ask(ASK_CPU, PATH="/nonexistent")
-    assert result.stdout == f"{accel.get_device_name('cpu')}\n"
-    assert result.stderr.count("Warning") == 1
-    assert "no C++ compiler 'c++'; install one" in result.stderr
-    assert COMPILING not in result.stderr
-    result = installed.ask(PATH="/nonexistent", TORCH_ACCEL_EXT_NATIVE="require", status=1)
-    assert "ImportError: torch_accel_ext has no compiled extension" in result.stderr
-
-
-def test_a_failure_is_remembered_for_that_compiler_until_build_tries_again(installed, tmp_path):
-    marker = tmp_path / "broken"
-    marker.touch()
-    cxx = compiler(tmp_path, f"if [ -e {marker} ]; then echo 'x.h:1: error: oh no'; exit 1; fi")
-    first, second = (installed.ask(ASK_CPU, CXX=cxx).stderr for _ in range(2))
-    assert (COMPILING in first, COMPILING in second) == (True, False)
-    assert "an earlier build failed: x.h:1: error: oh no" in second
-    assert COMPILING in installed.ask(ASK_CPU, CXX=f"{cxx} -DOTHER").stderr
-
-    failed = installed.run(installed.python, "-m", "torch_accel_ext", "build", CXX=cxx, status=1)
-    assert failed.stderr.count(COMPILING) == 1
-    assert "Warning" not in failed.stderr
-    assert "\nx.h:1: error: oh no\n" in failed.stderr
-
-    marker.unlink()
-    built = installed.command("build", "--in-package", CXX=cxx, TORCH_ACCEL_EXT_NATIVE="require")
-    assert Path(built.stdout.strip()).parent == installed.site / "torch_accel_ext"
-    assert installed.ask(HOME=tmp_path / "another", PATH="/nonexistent").stdout == built.stdout
-
-
-def test_an_unwritable_home_and_a_damaged_binary(installed, tmp_path):
-    home = "/proc/none"  # Not even root can write there.
-    folder = tmp_path / f"torch_accel_ext-{os.getuid()}"
-    folder.mkdir(0o700)
-    binary = folder / Path(accel._C.__file__).name
-    binary.write_text("damaged")
-    assert installed.ask(HOME=home).stdout == f"{binary}\n"
-    assert installed.ask(HOME=home).stderr == ""
-    # A folder that others can write to is not trusted with code.
-    folder.chmod(0o777)
-    assert "set TORCH_EXTENSIONS_DIR" in installed.ask(ASK_CPU, HOME=home).stderr
+def test_without_a_compiler_the_install_succeeds_unless_the_extension_is_required(venv, tmp_path):
+    source = copy_of_the_project(tmp_path)
+    failed = venv.pip("install", source, CXX="none", TORCH_ACCEL_EXT_NATIVE="require", status=1)
+    assert "no C++ compiler 'none'" in failed.stderr
+    venv.pip("install", source, CXX="none")
+    result = venv.ask(IS_COMPILED)
+    assert (result.stdout, result.stderr) == ("False\n", "")

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torch_accel_ext as accel
-from helpers import add_plugin, in_fork, is_running, run, wait_for
+from helpers import add_plugin, in_fork, is_running, python, run, wait_for
 from simulated_cuda import A100, H100, MACHINE, MIG_1G, MIG_2G, T4, plug_in, starts
 
 cuda = pytest.mark.cuda
@@ -125,7 +125,7 @@ def test_a_child_that_hangs_or_dies(driver, fault, message):
 def test_a_hanging_child_ends_though_its_parent_was_killed(driver, tmp_path):
     os.environ["SIMULATED_CUDA_FAULT"] = "hang"
     code = "import torch_accel_ext as a; a.list_devices(timeout=2)"
-    parent = subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path)
+    parent = subprocess.Popen([python(), "-c", code], cwd=tmp_path)
     (child,) = wait_for(starts)
     parent.kill()
     assert parent.wait() == -signal.SIGKILL

@@ -1,5 +1,7 @@
 """The questions about one device, on CUDA over the simulated driver and on simulate()."""
 
+import sys
+
 import numpy
 import pytest
 import torch
@@ -109,7 +111,7 @@ def test_no_accelerator_says_which_part_is_missing():
         except accel.NoAcceleratorError as error:
             print(error)
     """
-    message = run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    message = run_python(code, env={"CUDA_VISIBLE_DEVICES": ""}, cold=True).stdout
     if torch.version.cuda:
         assert "no NVIDIA driver" in message or "no device was visible" in message
     else:
@@ -121,6 +123,27 @@ def test_the_binding_of_the_rfc(start_machine):
     start_machine()
     torch.accelerator.set_device_index(1)
     assert accel._C._accelerator_getDeviceName() == A100.name
+
+
+@pytest.mark.native
+def test_a_repeated_query_goes_through_that_binding_and_stays_in_it(start_machine):
+    kind = start_machine()
+    calls = []
+
+    def record(frame, event, function):
+        if event in ("call", "c_call"):
+            calls.append(frame.f_code.co_name if event == "call" else function.__name__)
+
+    for query, *arguments in [
+        [accel.current_device_name],
+        *([accel.get_device_name, d] for d in (1, kind, f"{kind}:2", torch.device(kind, 1))),
+    ]:
+        query(*arguments)
+        sys.setprofile(record)
+        query(*arguments)
+        sys.setprofile(None)
+        assert calls == [query.__name__, "_accelerator_getDeviceName", "setprofile"]
+        calls.clear()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

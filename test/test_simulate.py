@@ -128,8 +128,11 @@ WORK = {
 }
 
 
-@pytest.mark.parametrize("work", WORK.values(), ids=WORK)
-def test_cpu_training_gives_the_same_result(work):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "inductor")) for name in WORK]
+)
+def test_cpu_training_gives_the_same_result(name):
+    work = WORK[name]
     expected = in_fork(work)
     assert isinstance(expected, list)
     simulate(["A", "B"])

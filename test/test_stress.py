@@ -116,5 +116,5 @@ def test_the_interpreter_exits_cleanly_with_threads_still_asking():
         atexit.register(lambda: print(accel.get_device_name("ipu")))
         time.sleep(0.2)
     """
-    result = run_python(code)
+    result = run_python(code, cold=True)
     assert (result.stdout, result.stderr) == ("IPU\n", "")

@@ -3,12 +3,21 @@
 import json
 import os
 import re
-import sys
 import textwrap
 
 import pytest
 
-from helpers import ROOT, cli, free_port, in_threads, job_variables, run, run_python
+from helpers import (
+    ROOT,
+    at_once,
+    cli,
+    free_port,
+    in_threads,
+    job_variables,
+    python,
+    run,
+    run_python,
+)
 from simulated_cuda import A100, H100, MIG_1G, MIG_2G, T4, Gpu, variables
 
 cuda = pytest.mark.cuda
@@ -16,13 +25,14 @@ AUDIT = ("-m", "torch_accel_ext", "audit")
 TWINS = [Gpu(H100.name, f"{H100.uuid[:-1]}{n}", f"0000:4{n}:00.0") for n in range(3)]
 
 
-def torchrun(ranks, *arguments, port=None, **options):
+def torchrun(ranks, *arguments, port=None, cold=False, env=None, **options):
     launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
     return run(
-        sys.executable,
+        python(cold),
         *launcher.split(),
         f"--master-port={port or free_port()}",
         *arguments,
+        env={**(env or {}), "PYTHON_EXEC": python(cold)},
         **options,
     )
 
@@ -43,11 +53,13 @@ def script(tmp_path):
 
 
 @cuda
-def test_a_healthy_job(tmp_path):
+@pytest.mark.parametrize("cold", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_healthy_job(tmp_path, cold):
     output = tmp_path / "out" / "audit.json"
     output.parent.mkdir()
     output.write_text("old")
-    result = torchrun(2, *AUDIT, "--output", output, "--require-name", "H100", env=variables(TWINS))
+    options = "--output", output, "--require-name", "H100"
+    result = torchrun(2, *AUDIT, *options, env=variables(TWINS), cold=cold)
     assert result.stdout == f"Hardware audit of 2 ranks: ok\n  ranks 0-1: {H100.name}\n"
     document = json.loads(output.read_text())
     assert (document["schema_version"], document["findings"]) == (1, [])
@@ -74,10 +86,11 @@ def test_mig_instances_and_more_ranks_than_devices():
 
 
 @cuda
-@pytest.mark.parametrize(("fault", "cause"), [("999", "CUDA error 999"), ("hang", "no answer")])
-def test_a_driver_that_is_broken_everywhere_is_no_cpu_job(fault, cause):
+@at_once([("999", "CUDA error 999"), ("hang", "no answer")], [False, True])
+def test_a_driver_that_is_broken_everywhere_is_no_cpu_job(case, cold):
+    fault, cause = case
     env = {**variables(), "SIMULATED_CUDA_FAULT": fault}
-    result = cli("audit", "--json", "--timeout", "4", env=env, status=1, timeout=60)
+    result = cli("audit", "--json", "--timeout", "2", env=env, status=1, timeout=60, cold=cold)
     assert verdict(result.stdout) == [("query_failed", [0])]
     assert cause in result.stdout
 
@@ -122,7 +135,7 @@ def test_a_rank_that_never_arrives_and_a_malformed_record(script):
         if rank == 2:
             socket.gethostname = lambda: 404
         if rank != 1:
-            raise SystemExit(main(["audit", "--json", "--timeout", "8"]))
+            raise SystemExit(main(["audit", "--json", "--timeout", "3"]))
     """)
     result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
     assert verdict(result.stdout) == [("missing_rank", [1]), ("query_failed", [2])]
@@ -157,10 +170,11 @@ def test_before_and_after_init_process_group_on_torchruns_store(script):
 
 def test_before_and_after_init_process_group_where_rank_0_hosts(script):
     path, job = script(BEFORE_AND_AFTER), job_variables(2)
-    ranks = in_threads(lambda rank: run(sys.executable, path, env={**job, "RANK": rank}), 2)
+    ranks = in_threads(lambda rank: run(python(), path, env={**job, "RANK": rank}), 2)
     assert [rank.stderr for rank in ranks] == ["", ""]
 
 
+@pytest.mark.slow
 def test_between_process_groups_where_rank_0_hosts(script):
     path = script("""
         for audits_first in (True, False, True, True):
@@ -175,7 +189,7 @@ def test_between_process_groups_where_rank_0_hosts(script):
             time.sleep(audits_first)
     """)
     job = job_variables(2)
-    in_threads(lambda rank: run(sys.executable, path, env={**job, "RANK": rank}, timeout=100), 2)
+    in_threads(lambda rank: run(python(), path, env={**job, "RANK": rank}, timeout=100), 2)
 
 
 def test_rank_0_outlives_a_slow_reader():

@@ -156,6 +156,6 @@ def test_training_gives_the_same_result_with_and_without_the_package(script):
 
 
 def test_the_command_line_lists_xla_devices():
-    output = cli("--import", "torch_xla", "--json", env=XLA_VARIABLES).stdout
+    output = cli("--import", "torch_xla", "--json", env=XLA_VARIABLES, cold=True).stdout
     devices = [(d["device"], d["name"]) for d in json.loads(output)["devices"]]
     assert devices == [(f"xla:{index}", "cpu") for index in range(4)]

@@ -36,3 +36,10 @@ def plug_ins(tree, tmp_path_factory):
 @pytest.fixture(scope="session")
 def stand_in(tree, tmp_path_factory):
     return setups.StandIn(tree, tmp_path_factory.mktemp("xla"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("patches"):
+            item.add_marker(pytest.mark.xdist_group("patches"))

@@ -13,6 +13,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -53,13 +54,13 @@ MACHINE = (H100, A100, T4)
 
 
 def include_dirs() -> list[Path]:
-    """The CUDA headers that NVIDIA's wheels installed, or nothing if some are missing."""
+    """The CUDA headers that NVIDIA's wheels installed, or nothing if the driver cannot be built."""
     spec = importlib.util.find_spec("nvidia")
     roots = spec.submodule_search_locations if spec else None
     found = [path for root in roots or () for path in sorted(Path(root).glob("*/include"))]
     wanted = ("cuda_runtime_api.h", "crt/host_defines.h")
     holders = [[path for path in found if (path / name).exists()] for name in wanted]
-    return [paths[0] for paths in holders] if all(holders) else []
+    return [paths[0] for paths in holders] if all(holders) and shutil.which("c++") else []
 
 
 @functools.cache

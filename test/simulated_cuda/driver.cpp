@@ -1,7 +1,8 @@
 // Plays libcudart, libcuda and NVML, so that a stock CUDA wheel of torch runs
 // its real guard and property code on a machine without a GPU. It keeps the
 // real driver's awkward habits: the mask is read once, CUDA orders devices
-// fastest first while NVML uses PCI order, and nothing works after a fork.
+// fastest first while NVML uses PCI order, nothing works after a fork, and a
+// fork of a process whose start failed crashes in cuInit.
 //
 // __init__.py describes the environment variables that configure it.
 
@@ -11,6 +12,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -100,6 +102,7 @@ std::atomic<bool> started{false};
 std::atomic<bool> forked{false};
 std::atomic<int> queries{0};
 std::atomic<uint64_t> contexts{0};
+std::atomic<int> runtimeError{0};
 int startError = 0;
 thread_local int current = 0;
 
@@ -129,6 +132,9 @@ int status() {
 
 int start() {
   static std::once_flag once;
+  if (forked && started && (startError || visible.empty())) {
+    std::raise(SIGSEGV);
+  }
   if (!started && !forked) {
     std::call_once(once, [] {
       pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -142,10 +148,14 @@ int start() {
   return status();
 }
 
-// The runtime starts the driver by itself; the driver API wants cuInit first.
+// The runtime starts the driver by itself, and does not retry after a failure.
+// The driver API wants cuInit first.
 template <typename Action>
 cudaError_t runtime(Action action) {
-  const int error = start();
+  const int error = runtimeError ? runtimeError.load() : start();
+  if (error) {
+    runtimeError = error;
+  }
   return static_cast<cudaError_t>(error ? error : action());
 }
 
@@ -198,9 +208,11 @@ int cuGetErrorString(int error, const char** text) {
   return 0;
 }
 int cuDeviceGetCount(int* count) {
-  *count = status() ? 0 : visible.size();
-  // A failed cuInit leaves the driver API uninitialised.
-  return status() ? kNotInitialized : 0;
+  if (status()) {
+    return kNotInitialized; // Also after a failed cuInit.
+  }
+  *count = visible.size();
+  return 0;
 }
 int cuDeviceGet(int* device, int index) {
   return withGpu(index, [&](auto&) { *device = index; });
@@ -252,7 +264,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 cudaError_t cudaGetDevice(int* device) {
   *device = current;
-  return static_cast<cudaError_t>(start());
+  return runtime([] { return 0; });
 }
 cudaError_t cudaSetDevice(int device) {
   return runtime([&] {

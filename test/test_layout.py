@@ -1,0 +1,86 @@
+"""The package's layers, as docs/development.md lists them, and its use of torch's private names."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import torch_accel_ext as accel
+from helpers import ROOT, run_python
+
+PACKAGE = Path(accel.__file__).parent
+FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+
+def imported_parts(path, tree):
+    """The top-level parts of the package that a file imports."""
+    package = ".".join(("torch_accel_ext", *path.parent.parts))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{source}.{alias.name}".split(".") for alias in node.names)
+            yield from (name[1] for name in names if name[0] == "torch_accel_ext")
+
+
+def test_no_import_points_upward():
+    rows = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/development.md").read_text(), re.M)
+    layer = {part: int(number) for number, parts in rows for part in re.findall(r"`(\w+)", parts)}
+    layer.update(_C=0, __init__=9, __main__=9)
+    imports = {
+        (path.with_suffix("").parts[0], part)
+        for path, tree in FILES.items()
+        for part in imported_parts(path, tree)
+    }
+    assert ("_api", "_resolve") in imports
+    assert [(user, used) for user, used in imports if layer[used] > layer[user]] == []
+
+
+def private_names(tree):
+    """Private attributes of anything but `self` and our extension, also where named as text."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            owner, name = ast.unparse(node.value), node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            owner, name = ast.unparse(node.args[0]), getattr(node.args[1], "value", "")
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch"):
+            parts = [*node.module.split("."), *(alias.name for alias in node.names)]
+            owner, name = "torch", min(parts)
+        else:
+            continue
+        is_private = re.fullmatch(r"_[^_].*", str(name)) and name not in ("_asdict", "_exit")
+        if is_private and not re.match(r"self$|super\(|extension|_torch_xla", owner):
+            yield name
+
+
+def test_torchs_private_names_are_in_one_file():
+    users = {str(path) for path, tree in FILES.items() if any(private_names(tree))}
+    assert users == {"_torch_private.py"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._C._dynamo.eval_frame.set_code_exec_strategy",
+        "torch._C._dynamo.eval_frame._FrameAction",
+        "torch._C._accelerator_getDeviceIndex",
+        "torch._C._cuda_getDevice",
+        "torch._C._cuda_getDeviceCount",
+        "torch.cuda._is_compiled",
+        "torch.cuda._is_in_bad_fork",
+        "torch.cuda._lazy_init",
+        "torch._register_device_module",
+        "torch.distributed.distributed_c10d._get_default_store",
+    ],
+)
+def test_losing_a_private_name_does_not_cost_the_import(name):
+    owner, _, attribute = name.rpartition(".")
+    code = f"""
+        import torch
+        vars({owner}).pop({attribute!r}, None)
+        import torch_accel_ext as accel
+        accel.testing
+        print(accel.audit(device="cpu").records[0]["device"]["name"])
+    """
+    assert run_python(code).stdout == f"{accel.get_device_name('cpu')}\n"
