@@ -1,10 +1,11 @@
-// What c10 can say of devices. Nothing here knows of Python.
+// What core.cpp, ops.cpp and simulated.cpp offer. They know nothing of Python.
 #pragma once
 
 #include <c10/core/Device.h>
 
 #include <optional>
 #include <string>
+#include <variant>
 
 namespace torch_accel_ext {
 
@@ -20,5 +21,18 @@ std::optional<int> guardDeviceIndex(c10::DeviceType type);
 std::optional<int> guardDeviceCount(c10::DeviceType type);
 // Also empty on a torch whose guards cannot name their devices.
 std::optional<std::string> guardDeviceName(c10::Device device);
+
+using OpDevice =
+    std::variant<std::monostate, int64_t, std::string, c10::Device>;
+// Gives a device's name, or its UUID as text. Any thread may call it.
+using OpQuery = std::optional<std::string> (*)(const OpDevice&, bool wantsUuid);
+// Defines torch.ops.torch_accel_ext, once. TORCH_LIBRARY would do so when the
+// binary is opened, and abort a process whose Python has defined the same ops.
+void defineOps(OpQuery query);
+
+// The first call registers a guard and hooks on PrivateUse1 for the life of the
+// process, and throws if it has either already. Each call puts every thread
+// back on device 0.
+void simulateDevices(int count);
 
 } // namespace torch_accel_ext

@@ -1,14 +1,6 @@
 // The Python module, described in _C.pyi. It converts values and nothing else.
 
-#include <pybind11/pybind11.h>
-#include <torch/csrc/Device.h>
-
-#include "core.h"
 #include "memo.h"
-#include "ops.h"
-#include "simulated.h"
-
-namespace py = pybind11;
 
 namespace torch_accel_ext {
 namespace {

@@ -1,6 +1,6 @@
-#include "ops.h"
-
 #include <torch/library.h>
+
+#include "core.h"
 
 namespace torch_accel_ext {
 namespace {

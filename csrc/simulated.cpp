@@ -1,10 +1,12 @@
-#include "simulated.h"
+// The backend behind testing.simulate. Its devices hold no tensors.
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
+
+#include "core.h"
 
 namespace torch_accel_ext {
 namespace {

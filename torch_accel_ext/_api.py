@@ -8,7 +8,7 @@ import torch
 
 from . import _backends, _compile, _identifiers, _memo, _native, _resolve, _torch_private
 from ._backends.base import TIMEOUT
-from ._backends.registered import Registration, registrations
+from ._backends.registered import registrations
 from ._child import check_timeout
 from ._properties import DeviceProperties
 from ._torch_private import constant_when_compiled, never_compiled, traced_as
@@ -157,7 +157,7 @@ def register_backend(
     key, index = _resolve.split(device_type)
     if key is None or index is not None:
         raise ValueError(f"device_type must have no index, but is {str(device_type)!r}")
-    registrations[key] = Registration(describe, count)
+    registrations[key] = describe, count
     _memo.reset()
     _compile.invalidate()
 

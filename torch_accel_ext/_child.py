@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import selectors
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 from ._text import shorten
 
@@ -18,7 +17,7 @@ _MAX_TIMEOUT = 10**6
 class ChildError(RuntimeError):
     """A program could not start, failed or took too long. `output` is what it printed."""
 
-    def __init__(self, message: str, output: bytes | bytearray = b"") -> None:
+    def __init__(self, message: str, output: bytes = b"") -> None:
         super().__init__(message)
         self.output = output.decode(errors="replace")
 
@@ -52,57 +51,41 @@ def run(
     """
     deadline = time.monotonic() + timeout
     try:
-        process = subprocess.Popen(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
+        process = Popen(
+            command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
         )
     except OSError as error:
         raise ChildError(f"{label} could not be started: {error.strerror}") from None
-    assert process.stdout is not None
-    assert process.stderr is not None
-    out, err = bytearray(), bytearray()
     try:
-        with selectors.DefaultSelector() as pipes:
-            pipes.register(process.stdout, selectors.EVENT_READ, out)
-            pipes.register(process.stderr, selectors.EVENT_READ, err)
-            while pipes.get_map():
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise subprocess.TimeoutExpired(command, timeout)
-                for pipe, _ in pipes.select(left):
-                    if chunk := os.read(pipe.fd, 65536):
-                        pipe.data.extend(chunk)
-                        del pipe.data[:-_MAX_OUTPUT]
-                    else:
-                        pipes.unregister(pipe.fileobj)
-                if is_complete and is_complete(bytes(out)):
-                    return bytes(out)
-        status = process.wait(deadline - time.monotonic())
-    except (subprocess.TimeoutExpired, KeyboardInterrupt) as error:
-        # ninja gives each compiler a process group of its own, and must get the time to end them.
-        _signal_group(process, signal.SIGTERM)
-        time.sleep(0.2)
-        if isinstance(error, KeyboardInterrupt):
-            raise
-        raise ChildError(f"{label} gave no answer within {timeout:g} s and was killed") from None
+        while True:
+            try:
+                out, err = process.communicate(timeout=0.05)
+                break
+            except TimeoutExpired as partial:
+                out, err = partial.stdout or b"", partial.stderr or b""
+            # A helper that the program started may keep the pipes open.
+            if is_complete and is_complete(out):
+                return out
+            if len(out) + len(err) > _MAX_OUTPUT:
+                raise ChildError(f"{label} printed without end and was killed")
+            if time.monotonic() >= deadline:
+                raise ChildError(f"{label} gave no answer within {timeout:g} s and was killed")
     finally:
-        _signal_group(process, signal.SIGKILL)
-        # A process that is stuck inside a kernel driver outlives even SIGKILL.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(5)
-        process.stdout.close()
-        process.stderr.close()
-    if status == 0 and is_complete is None:
-        return bytes(out)
+        _end(process)
+    status = process.returncode
+    if is_complete(out) if is_complete else status == 0:
+        return out
     ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     lines = (err.strip() or out.strip()).decode(errors="replace").splitlines()
     gist = shorten(" ".join(lines[-3:]) or "no output", 400)
     raise ChildError(f"{label} {ending}: {gist}", out + err)
 
 
-def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)
+def _end(process: Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGTERM)
+            time.sleep(0.2)  # ninja must end its compilers, which have groups of their own.
+    with contextlib.suppress(OSError, TimeoutExpired):
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate(timeout=5)  # A process that is stuck in a driver outlives SIGKILL.

@@ -44,9 +44,12 @@ def _python_memo(pick: Callable[[DeviceProperties], _Value]) -> Callable[..., _V
     return never_compiled(ask)
 
 
-def _uuid_text(device: object = None) -> str | None:
-    found = uuid(device)
-    return None if found is None else str(found)
+@never_compiled
+def _answer(device: object) -> tuple[object, ...]:
+    """The extension's one callback. csrc/memo.h names the items."""
+    found = resolve(device)
+    is_current = _resolve.split(device)[1] is None
+    return found, found.name, found.uuid, found.uuid and str(found.uuid), found.device, is_current
 
 
 def reset() -> None:
@@ -54,7 +57,7 @@ def reset() -> None:
     global name, uuid, properties
     _resolve.forget()
     if extension := _native.extension:
-        extension.reset(resolve)
+        extension.reset(_answer)
         name = extension._accelerator_getDeviceName
         uuid = extension._accelerator_getDeviceUuid
         properties = extension._accelerator_getDeviceProperties
@@ -75,7 +78,7 @@ else:
     _library = torch.library.Library("torch_accel_ext", "FRAGMENT")
     for _schema, _kernel in [
         ("get_device_name(Any? device=None) -> str", lambda device=None: name(device)),
-        ("get_device_uuid(Any? device=None) -> str?", _uuid_text),
+        ("get_device_uuid(Any? device=None) -> str?", lambda device=None: _answer(device)[3]),
     ]:
         _op = _library.define(_schema, alias_analysis="CONSERVATIVE")
         _library.impl(_op, _kernel, "CompositeImplicitAutograd")

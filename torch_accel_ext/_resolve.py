@@ -13,7 +13,8 @@ from collections.abc import Callable
 import torch
 
 from . import _backends
-from ._backends import Backend, accelerator
+from ._backends import accelerator
+from ._backends.base import Backend
 from ._errors import NoAcceleratorError
 from ._properties import DeviceProperties
 from ._text import clean

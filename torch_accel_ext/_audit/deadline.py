@@ -1,9 +1,9 @@
 """The one deadline of an audit."""
 
-import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -43,19 +43,15 @@ class Deadline:
 
 def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
     """Call from a thread that can be abandoned: a frozen store or driver ignores every timeout."""
-    outcomes: queue.SimpleQueue[tuple[_Result] | BaseException] = queue.SimpleQueue()
+    outcome: Future[_Result] = Future()
 
     def call() -> None:
         try:
-            outcomes.put((function(),))
+            outcome.set_result(function())
         except BaseException as error:
-            outcomes.put(error)
+            outcome.set_exception(error)
 
     threading.Thread(target=call, name="torch_accel_ext.audit", daemon=True).start()
-    try:
-        outcome = outcomes.get(timeout=max(seconds, 0.1))
-    except queue.Empty:
-        raise TimeoutError(_TOO_LATE) from None
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome[0]
+    if not wait([outcome], max(seconds, 0.1)).done:
+        raise TimeoutError(_TOO_LATE)
+    return outcome.result()

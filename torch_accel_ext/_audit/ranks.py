@@ -1,16 +1,13 @@
 """Sets of ranks as ranges, such as "0-3,8"."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 
 def _ranges(ranks: Iterable[int]) -> list[str]:
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and rank == runs[-1][1] + 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    places = enumerate(sorted(ranks))
+    runs = ([rank for _, rank in run] for _, run in groupby(places, lambda p: p[1] - p[0]))
+    return [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
 
 
 def pack(ranks: Iterable[int]) -> str:

@@ -1,6 +1,5 @@
 """What every backend offers."""
 
-import abc
 import re
 from collections.abc import Callable
 from typing import ClassVar
@@ -8,7 +7,7 @@ from uuid import UUID
 
 import torch
 
-from .._errors import NoAcceleratorError, UnsupportedBackendError
+from .._errors import UnsupportedBackendError
 from .._properties import DeviceProperties
 
 # How many seconds a child process may take to list the devices, unless the caller says.
@@ -20,16 +19,18 @@ def only_device() -> int:
     return 0
 
 
-class Backend(abc.ABC):
+class Backend:
     """Describes the devices of one type. Instances are cheap and keep no state."""
 
     serves: ClassVar[str | None] = None  # The device type, or None for any.
     vendor: ClassVar[str | None] = None
+    runtime: ClassVar[str] = ""  # Its name in torch.version.
     visibility_variables: ClassVar[tuple[str, ...]] = ()
     # The form of a `vendor_id` that is unique across hosts. Others are unique only on one host.
     global_id: ClassVar[re.Pattern[str] | None] = None
     # How the `vendor_id` of a part of a card begins.
     partition_prefix: ClassVar[str | None] = None
+    dynamo_guards_on_current_device = False
 
     def __init__(self, device_type: torch.device) -> None:
         self.type = device_type.type
@@ -42,16 +43,17 @@ class Backend(abc.ABC):
     @classmethod
     def runtime_version(cls) -> str | None:
         """The vendor's software that torch was built for, such as "cuda 13.2"."""
-        return None
+        version = getattr(torch.version, cls.runtime, None)
+        return version and f"{cls.runtime} {version}"
 
     def is_present(self) -> bool:
         """Whether this process has the backend at all, with or without devices."""
         return True
 
-    def start_driver(self, timeout: float) -> None:  # noqa: B027
+    def start_driver(self, timeout: float) -> None:
         """The slow part of `start`, if any thread may do it and it gives up the GIL."""
 
-    def start(self) -> None:  # noqa: B027
+    def start(self) -> None:
         """Start the runtime, or raise NoAcceleratorError. Cheap when repeated."""
 
     def index_reader(self) -> Callable[[], int]:
@@ -60,27 +62,20 @@ class Backend(abc.ABC):
 
     def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
         """Whether compiled code that calls `reader` is compiled again when the answer changes."""
-        return reader in (only_device, torch.accelerator.current_device_index)
+        followed = only_device, torch.accelerator.current_device_index
+        return self.dynamo_guards_on_current_device or reader in followed
 
-    @abc.abstractmethod
     def count(self) -> int | None:
         """The number of devices, if known. May start the runtime."""
+        return None
 
-    @abc.abstractmethod
     def describe(self, index: int) -> DeviceProperties:
         """Called after `count`, with an index below it. The name may be untidy or empty."""
+        raise self.unsupported(f"cannot name device {index}")
 
     def name_from_guard(self, index: int) -> bytes:
         """The name that c10's guard gives on a patched torch. Called after `describe`."""
         return b""
-
-    def describe_all(self) -> list[DeviceProperties]:
-        """May start the runtime."""
-        try:
-            count = self.count()
-        except NoAcceleratorError:
-            return []
-        return self.describe_first(count)
 
     def describe_first(self, count: int | None) -> list[DeviceProperties]:
         if count is None:
@@ -89,7 +84,7 @@ class Backend(abc.ABC):
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
         """Describe all devices, or raise, without starting the runtime in this process."""
-        return self.describe_all()
+        return self.describe_first(self.count_without_starting(timeout))
 
     def count_without_starting(self, timeout: float) -> int | None:
         return self.count()

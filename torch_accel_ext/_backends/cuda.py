@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any
 from uuid import UUID
 
 import torch
@@ -16,10 +15,13 @@ from . import child, libcuda
 from .base import TIMEOUT, only_device
 from .module import ModuleBackend, read_uuid
 
+_CHILD = "-S", libcuda.__file__
+
 
 class CudaBackend(ModuleBackend):
     serves = "cuda"
     vendor = "nvidia"
+    runtime = "cuda"
     visibility_variables = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
     global_id = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
     partition_prefix = "MIG-"
@@ -29,10 +31,6 @@ class CudaBackend(ModuleBackend):
     def fits_this_build(cls) -> bool:
         return not torch.version.hip
 
-    @classmethod
-    def runtime_version(cls) -> str | None:
-        return torch.version.cuda and f"cuda {torch.version.cuda}"
-
     def start_driver(self, timeout: float) -> None:
         if not self.was_forked_while_starting():
             self._driver_status(timeout)
@@ -40,12 +38,14 @@ class CudaBackend(ModuleBackend):
     def _driver_status(self, timeout: float = TIMEOUT) -> int:
         """What cuInit says: here if that is safe, and otherwise in a new process."""
         if libcuda.parent_may_have_started():
-            return int(self._ask_child(timeout)["status"])
+            return int(child.ask(self.type, _CHILD, timeout)["status"])
         return libcuda.start()
 
     def _is_available(self) -> bool:
         # torch would call cuInit too, unless it was torch that called it in the parent.
-        is_risky = libcuda.parent_may_have_started() and not self.is_in_bad_fork()
+        is_risky = libcuda.parent_may_have_started() and not _torch_private.is_in_bad_fork(
+            self.module
+        )
         if is_risky and self._driver_status() not in (0, libcuda.NO_DRIVER):
             return False
         return super()._is_available()
@@ -98,11 +98,8 @@ class CudaBackend(ModuleBackend):
         # torch.cuda.is_available() starts the driver without torch noting it, so ask the driver.
         count = None if self.was_forked_while_starting() else libcuda.count_if_started()
         if count is None:
-            return [libcuda.Device(**fields) for fields in self._ask_child(timeout)["devices"]]
+            return [libcuda.Device(*row) for row in child.ask(self.type, _CHILD, timeout)["rows"]]
         return [libcuda.describe(index) for index in range(count)]
-
-    def _ask_child(self, timeout: float) -> Any:
-        return child.ask(self.type, ["-S", libcuda.__file__], timeout)
 
     def _properties(self, index: int, found: libcuda.Device) -> DeviceProperties:
         uuid = read_uuid(found.uuid)

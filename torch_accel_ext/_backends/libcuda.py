@@ -102,11 +102,12 @@ def answer(question: Callable[[], object]) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(int(os.environ.get(LIFETIME_VARIABLE, 0)))
     print(f"\n{ANSWER_MARK}{question()!a}\n", end="", flush=True)
+    os._exit(0)  # A runtime can hang while it shuts down.
 
 
 def _report() -> dict[str, object]:
     status, count = start(), count_if_started() or 0
-    return {"status": status, "devices": [describe(index)._asdict() for index in range(count)]}
+    return {"status": status, "rows": [tuple(describe(index)) for index in range(count)]}
 
 
 if __name__ == "__main__":

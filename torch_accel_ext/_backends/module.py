@@ -30,7 +30,6 @@ class ModuleBackend(Backend):
         "HABANA_VISIBLE_MODULES",
         "MUSA_VISIBLE_DEVICES",
     )
-    dynamo_guards_on_current_device = False
 
     @property
     def module(self) -> Any:
@@ -54,7 +53,7 @@ class ModuleBackend(Backend):
         return NoAcceleratorError(f"the {self.type!r} backend has no driver or no visible device")
 
     def start(self) -> None:
-        if self._has_started():
+        if _started_by.get(self.type) == os.getpid():
             return
         if self.was_forked_while_starting():
             raise self._bad_fork()
@@ -62,7 +61,7 @@ class ModuleBackend(Backend):
         try:
             if not self._is_available():
                 raise self.why_empty()
-            if self.is_in_bad_fork():
+            if _torch_private.is_in_bad_fork(self.module):
                 raise self._bad_fork()
             self._initialize()
             if self._count() == 0:
@@ -71,15 +70,9 @@ class ModuleBackend(Backend):
         finally:
             _starting.remove((self.type, os.getpid()))
 
-    def _has_started(self) -> bool:
-        return _started_by.get(self.type) == os.getpid()
-
     def _initialize(self) -> None:
         if initialize := _torch_private.initializer(self.module):
             initialize()
-
-    def is_in_bad_fork(self) -> bool:
-        return _torch_private.is_in_bad_fork(self.module)
 
     def was_forked_while_starting(self) -> bool:
         """torch holds a lock while it starts a backend, so such a child would wait for ever."""
@@ -97,9 +90,6 @@ class ModuleBackend(Backend):
                 torch.accelerator.current_device_index()
                 return torch.accelerator.current_device_index
         return getattr(self.module, "current_device", only_device)
-
-    def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
-        return self.dynamo_guards_on_current_device or super().dynamo_can_follow(reader)
 
     def _count(self) -> int | None:
         if hasattr(self.module, "device_count"):
@@ -141,13 +131,21 @@ class ModuleBackend(Backend):
             architecture=field(found, "architecture", str) or None,
         )
 
+    def describe_all(self) -> list[DeviceProperties]:
+        """May start the runtime."""
+        try:
+            return self.describe_first(self.count())
+        except NoAcceleratorError:
+            return []
+
     def needs_start(self) -> bool:
         """Whether there is any sign of a runtime that a query would start."""
         can_start = _torch_private.initializer(self.module) is not None
         return can_start or self.type == "tpu" or hasattr(self.module, "is_initialized")
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
-        if self._has_started() or self._call("is_initialized") or not self.needs_start():
+        has_started = _started_by.get(self.type) == os.getpid() or self._call("is_initialized")
+        if has_started or not self.needs_start():
             return self.describe_all()
         if self.type == "tpu":
             raise self.must_start_here("a child process would take the TPU from the job")

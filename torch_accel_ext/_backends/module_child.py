@@ -5,15 +5,17 @@ import sys
 
 import torch
 
-from . import find
+from . import built_in
 from .libcuda import answer
+from .module import ModuleBackend
 
 
 def describe_all(type_name: str, module: str) -> list[dict[str, object]] | None:
     importlib.import_module(module)
-    backend = find(torch.device(type_name)) if hasattr(torch, type_name) else None
-    return [device.to_dict() for device in backend.describe_all()] if backend else None
+    backend = built_in(torch.device(type_name)) if hasattr(torch, type_name) else None
+    if isinstance(backend, ModuleBackend) and backend.is_present():
+        return [device.to_dict() for device in backend.describe_all()]
+    return None
 
 
-if __name__ == "__main__":
-    answer(lambda: describe_all(*sys.argv[1:]))
+answer(lambda: describe_all(*sys.argv[1:]))

@@ -2,8 +2,6 @@
 
 import re
 
-import torch
-
 from .._properties import DeviceProperties
 from .module import ModuleBackend, field, read_uuid
 
@@ -13,12 +11,9 @@ _NO_UUID = b"XX".ljust(16, b"\0")
 class RocmBackend(ModuleBackend):
     serves = "cuda"
     vendor = "amd"
+    runtime = "hip"
     visibility_variables = ("GPU_DEVICE_ORDINAL", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     dynamo_guards_on_current_device = True
-
-    @classmethod
-    def runtime_version(cls) -> str | None:
-        return torch.version.hip and f"hip {torch.version.hip}"
 
     def describe(self, index: int) -> DeviceProperties:
         found = self.module.get_device_properties(index)

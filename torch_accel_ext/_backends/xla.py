@@ -50,9 +50,6 @@ class XlaBackend(Backend):
         get_name = model.xla_device_hw if _torch_xla("runtime").is_spmd() else model.xla_device_kind
         return DeviceProperties(self.device(index), get_name(f"xla:{index}"))
 
-    def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
-        return self.describe_first(self.count_without_starting(timeout))
-
     def count_without_starting(self, timeout: float) -> int:
         if not _torch_xla()._XLAC._xla_runtime_is_initialized():
             raise self.must_start_here("a child process could take a TPU from the job")

@@ -3,8 +3,6 @@
 import dataclasses
 from uuid import UUID
 
-import torch
-
 from .._properties import DeviceProperties
 from .module import ModuleBackend
 
@@ -12,12 +10,9 @@ from .module import ModuleBackend
 class XpuBackend(ModuleBackend):
     serves = "xpu"
     vendor = "intel"
+    runtime = "xpu"
     visibility_variables = ("ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK")
     dynamo_guards_on_current_device = True
-
-    @classmethod
-    def runtime_version(cls) -> str | None:
-        return torch.version.xpu and f"xpu {torch.version.xpu}"
 
     def describe(self, index: int) -> DeviceProperties:
         found = super().describe(index)

@@ -20,10 +20,10 @@ __all__ = ["MODE", "extension", "load"]
 
 def load(*, may_compile: bool) -> None:
     """Open a matching binary if there is one. If compiling it fails, raise a BuildError."""
-    if extension or MODE == "off":
-        return
-    module = binary.open_existing()
-    if module is None and may_compile:
+    if MODE == "off" and may_compile:
+        raise binary.BuildError("TORCH_ACCEL_EXT_NATIVE=off")
+    module = None if extension or MODE == "off" else binary.open_existing()
+    if may_compile and not (extension or module):
         from .build import open_or_build  # Only a build pays for its imports.
 
         module = open_or_build()

@@ -8,7 +8,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -20,7 +19,6 @@ from .._text import shorten
 from . import binary
 from .binary import BuildError
 
-_TIME_LIMIT = 600.0
 _ABANDONED_AFTER = 24 * 3600
 _ROOM = 8 * 2**20
 # torch writes paths into ninja's file and a shell's command line without escaping these.
@@ -33,12 +31,13 @@ def open_or_build() -> ModuleType:
         return module
     _compiler_command()  # Without a compiler, leave no folder behind.
     target = _usable_folder() / binary.name()
-    with _lock(target.with_suffix(".lock")):
+    with contextlib.ExitStack() as stack:
+        # The lock spares ranks from all compiling. Builds are safe without it, so it may fail.
+        with contextlib.suppress(OSError, NotImplementedError):  # A timeout is an OSError.
+            stack.enter_context(filelock.FileLock(target.with_suffix(".lock"), _limit() / 3))
         if module := binary.open_existing():
             return module
-        if sys.stderr is not None:
-            sys.stderr.write(f"torch_accel_ext: compiling for torch {torch.__version__}\n")
-            sys.stderr.flush()
+        print(f"torch_accel_ext: compiling for torch {torch.__version__}", file=sys.stderr)
         try:
             return binary.open_file(compile_into(target.parent))
         except (ImportError, OSError) as error:
@@ -77,7 +76,7 @@ def store(content: bytes, folder: Path) -> Path:
 
 
 def _limit() -> float:
-    text = os.environ.get("TORCH_ACCEL_EXT_BUILD_TIMEOUT") or str(_TIME_LIMIT)
+    text = os.environ.get("TORCH_ACCEL_EXT_BUILD_TIMEOUT") or "600"
     try:
         _child.check_timeout(float(text))
     except ValueError as error:
@@ -107,31 +106,16 @@ def _scratch(parent: Path) -> "tempfile.TemporaryDirectory[str]":
 def _usable_folder() -> Path:
     problems = []
     for folder in binary.cache_folders():
-        if not (problem := _problem_with(folder)):
+        try:
+            folder.mkdir(0o700 if folder == binary.last_resort() else 0o777, True, exist_ok=True)
+            if not binary.is_trusted(folder):
+                raise OSError(0, "it can be written by other users")
+            with tempfile.NamedTemporaryFile(dir=folder) as trial:
+                os.chmod(trial.name, 0o700)
+                if not os.access(trial.name, os.X_OK):
+                    raise OSError(0, "its file system is mounted noexec")
+                trial.write(bytes(_ROOM))  # Unlike the free space, this also finds a quota.
             return folder
-        problems.append(f"{folder} {problem}")
-    raise BuildError(f"{', and '.join(problems)}; set TORCH_EXTENSIONS_DIR to another folder")
-
-
-def _problem_with(folder: Path) -> str | None:
-    try:
-        folder.mkdir(0o700 if folder == binary.last_resort() else 0o777, True, exist_ok=True)
-        if not binary.is_trusted(folder):
-            return "can be written by other users"
-        with tempfile.NamedTemporaryFile(dir=folder) as trial:
-            os.chmod(trial.name, 0o700)
-            if not os.access(trial.name, os.X_OK):
-                return "is on a file system that is mounted noexec"
-            trial.write(bytes(_ROOM))  # Unlike the free space, this also finds a quota.
-    except OSError as error:
-        return f"cannot be written ({error.strerror})"
-    return None
-
-
-@contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Spare ranks from all compiling. Builds are safe without it, so go on if it fails."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):  # A timeout is an OSError.
-            stack.enter_context(filelock.FileLock(path, timeout=_limit() / 3))
-        yield
+        except OSError as error:
+            problems.append(f"{folder} ({error.strerror})")
+    raise BuildError(f"cannot use {' or '.join(problems)}; set TORCH_EXTENSIONS_DIR")

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 # Nearly all the time goes into headers. One unit reads pybind's, and the other torch's.
-_UNITS = {"python": ("memo", "module"), "torch": ("core", "ops", "simulated")}
+_UNITS = {"python": ("module",), "torch": ("core", "ops", "simulated")}
 
 
 def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import _memo, _native, _torch_private
+from .. import _native, _torch_private
 from .._api import register_backend
 from .._backends import privateuse1_name
 from .._properties import DeviceProperties
@@ -39,22 +39,18 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     is_first = sys.modules.get(f"torch.{DEVICE_TYPE}") is not _device_module
     if is_first and privateuse1_name() != "privateuseone":
         raise RuntimeError(f"cannot simulate devices: {privateuse1_name()!r} has taken PrivateUse1")
-    _load_extension()
-    _native.extension.simulate_devices(len(described))
-    if is_first:
-        _introduce_to_torch()
-    register_backend(DEVICE_TYPE, described.__getitem__, count=described.__len__)
-
-
-def _load_extension() -> None:
-    needs = "simulate() needs the compiled extension, but"
-    if _native.MODE == "off":
-        raise RuntimeError(f"{needs} TORCH_ACCEL_EXT_NATIVE=off")
     try:
         _native.load(may_compile=True)
     except _native.binary.BuildError as error:
-        raise RuntimeError(f"{needs} {error}") from None
-    _memo.reset()
+        raise RuntimeError(f"simulate() needs the compiled extension, but {error}") from None
+    _native.extension.simulate_devices(len(described))
+    if is_first:
+        torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+        _torch_private.register_device_module(DEVICE_TYPE, _device_module)
+        torch.get_device_module.cache_clear()  # It remembers the accelerator from before.
+        if torch.distributed.is_available():
+            _default_to_gloo_on_the_cpu()
+    register_backend(DEVICE_TYPE, described.__getitem__, count=described.__len__)
 
 
 def _describe(device: object) -> DeviceProperties:
@@ -65,14 +61,6 @@ def _describe(device: object) -> DeviceProperties:
     if not (device.name.strip() or device.architecture):
         raise ValueError(f"a simulated device needs a name, not {device.name!r}")
     return device
-
-
-def _introduce_to_torch() -> None:
-    torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
-    _torch_private.register_device_module(DEVICE_TYPE, _device_module)
-    torch.get_device_module.cache_clear()  # It remembers the accelerator from before.
-    if torch.distributed.is_available():
-        _default_to_gloo_on_the_cpu()
 
 
 def _default_to_gloo_on_the_cpu() -> None:
