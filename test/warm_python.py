@@ -5,6 +5,7 @@ process passes on its arguments, streams, variables and signals, and exits as th
 Variables that only a starting interpreter reads, such as LD_PRELOAD, have no effect.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -57,9 +58,10 @@ def supervise(caller):
         work(*json.loads(request))
 
     def pass_on_signals():
-        while number := caller.recv(1):
-            os.kill(worker, number[0])
-        os.kill(worker, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            while number := caller.recv(1):
+                os.kill(worker, number[0])
+            os.kill(worker, signal.SIGKILL)
 
     threading.Thread(target=pass_on_signals).start()
     try:
