@@ -17,7 +17,17 @@ nox.options.sessions = ["lint", "readme", "cpu", "xla", "cuda"]
 
 TEST_COMMAND = "pip install '.[test]' && pytest"
 # The suites, as pytest markers, that only some sessions run.
-OPTIONAL_SUITES = ["hardware", "cuda", "libcuda", "xla", "patches", "install", "native", "slow"]
+OPTIONAL_SUITES = [
+    "hardware",
+    "cuda",
+    "libcuda",
+    "libraries",
+    "xla",
+    "patches",
+    "install",
+    "native",
+    "slow",
+]
 QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
 ]
@@ -101,10 +111,11 @@ def cpu(session: nox.Session) -> None:
 def cuda(session: nox.Session) -> None:
     """torch 2.16.0 over the simulated and the real driver, the patches, and the sanitizers."""
     install(session, environment(session, "cuda"))
-    run(session, "pip", "install", "-q", "--no-deps", "-r", "requirements/patches.txt")
+    run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/patches.txt")
+    run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/libraries.txt")
     driver = conda(session, "libcuda", "--no-deps", "cuda-compat-impl=595.45.04")
     session.env["REAL_LIBCUDA"] = str(driver / "cuda-compat")
-    run_tests(session, "cuda libcuda slow", "patches")
+    run_tests(session, "cuda libcuda slow", "patches libraries")
     if not session.posargs:
         run_sanitized(session)
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 namespace torch_accel_ext {
 
@@ -30,9 +31,9 @@ using OpQuery = std::optional<std::string> (*)(const OpDevice&, bool wantsUuid);
 // binary is opened, and abort a process whose Python has defined the same ops.
 void defineOps(OpQuery query);
 
-// The first call registers a guard and hooks on PrivateUse1 for the life of the
-// process, and throws if it has either already. Each call puts every thread
+// The first call registers a backend on PrivateUse1 for the life of the
+// process, and throws if there is one already. Each call puts every thread
 // back on device 0.
-void simulateDevices(int count);
+void simulateDevices(const std::vector<size_t>& memorySizes);
 
 } // namespace torch_accel_ext

@@ -118,6 +118,9 @@ inline PyObject* ask(py::handle device, Field field) {
   // After a reset, an answer that was under way lands in the old memo.
   const auto asked = (Lock(), memo);
   const py::tuple answer = call(asked->callback, device);
+  if (answer[kDevice].is_none()) { // It is not to be remembered.
+    return Py_NewRef(answer[field].ptr());
+  }
   const c10::Device found = unwrap(answer[kDevice]);
   const int index = found.has_index() ? found.index() : 0;
   const bool isCurrent = answer[kIsCurrent].ptr() == Py_True;

@@ -69,7 +69,13 @@ PYBIND11_MODULE(_C, m, py::mod_gil_not_used()) {
   m.def("guard_device_name", [](py::handle device) {
     return py::bytes(guardDeviceName(unwrap(device)).value_or(""));
   });
-  m.def("simulate_devices", &simulateDevices);
+  m.def("simulate_devices", [](const py::list& sizes) {
+    std::vector<size_t> memorySizes;
+    for (const auto size : sizes) {
+      memorySizes.push_back(size.cast<size_t>());
+    }
+    simulateDevices(memorySizes);
+  });
 }
 
 } // namespace torch_accel_ext

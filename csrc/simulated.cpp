@@ -2,8 +2,11 @@
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/version.h>
 
+#include <array>
 #include <atomic>
 
 #include "core.h"
@@ -18,6 +21,7 @@ using c10::Stream;
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 
 std::atomic<int> devices{0};
+std::array<std::atomic<size_t>, 128> memory;
 // Counts the calls of simulateDevices. A selection made earlier is void.
 std::atomic<int> generation{0};
 thread_local int selectedIn = 0;
@@ -96,9 +100,47 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
+// torch.accelerator has had memory statistics since 2.9.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9
+// Nothing is ever allocated, so each statistic is zero. No method is marked
+// `override`, because torch 2.9 lacks the last.
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t) {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "simulated devices hold no tensors");
+  }
+  void copy_data(void*, const void*, size_t) const {}
+  bool initialized() {
+    return true;
+  }
+  void emptyCache(c10::MempoolId_t) {}
+  void recordStream(const c10::DataPtr&, Stream) {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) {
+    check(index);
+    return {};
+  }
+  void resetAccumulatedStats(DeviceIndex) {}
+  void resetPeakStats(DeviceIndex) {}
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex index) {
+    check(index);
+    return {memory[index], memory[index]};
+  }
+  static void check(DeviceIndex index) {
+    TORCH_CHECK_VALUE(
+        0 <= index && index < devices, "no simulated device ", int{index});
+  }
+};
+
+void registerAllocator() {
+  c10::SetAllocator(kType, new Allocator());
+}
+#else
+void registerAllocator() {}
+#endif
+
 } // namespace
 
-void simulateDevices(int count) {
+void simulateDevices(const std::vector<size_t>& memorySizes) {
+  TORCH_CHECK(memorySizes.size() < memory.size(), "too many devices");
   if (generation == 0) {
     TORCH_CHECK(
         !c10::impl::hasDeviceGuardImpl(kType) &&
@@ -106,8 +148,10 @@ void simulateDevices(int count) {
         "cannot simulate devices: another backend has taken PrivateUse1");
     at::RegisterPrivateUse1HooksInterface(new Hooks());
     c10::impl::DeviceGuardImplRegistrar(kType, new Guard());
+    registerAllocator();
   }
-  devices = count;
+  std::copy(memorySizes.begin(), memorySizes.end(), memory.begin());
+  devices = static_cast<int>(memorySizes.size());
   ++generation;
 }
 

@@ -47,6 +47,10 @@ SUITES = {
         "NVIDIA's driver library in $REAL_LIBCUDA, which `nox -s cuda` provides",
         lambda: _cuda() and "REAL_LIBCUDA" in os.environ,
     ),
+    "libraries": (
+        "accelerate, torchtitan and the simulated driver, which `nox -s cuda` provides",
+        lambda: _cuda() and all(map(importlib.util.find_spec, ("accelerate", "torchtitan"))),
+    ),
     "xla": ("torch_xla", lambda: importlib.util.find_spec("torch_xla")),
     "patches": (
         "torch 2.16.0 for CUDA and Debian's source of PyTorch, which `nox -s cuda` provides",

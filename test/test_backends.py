@@ -4,6 +4,7 @@ No ROCm, XPU, MPS or MTIA build runs without its hardware, so the vendor's funct
 the lowest layer that can be replaced.
 """
 
+import dataclasses
 import platform
 import uuid
 from pathlib import Path
@@ -52,6 +53,14 @@ def test_rocm_identity():
         pci_bus_id=0xC1,
         pci_device_id=0,
         total_memory=206141652992,
+        major=9,
+        minor=4,
+        multi_processor_count=304,
+        warp_size=64,
+        shared_memory_per_block=65536,
+        shared_memory_per_block_optin=0,
+        L2_cache_size=2**22,
+        is_integrated=0,
     )
     assert found == accel.DeviceProperties(
         torch.device("cuda", 1),
@@ -61,6 +70,13 @@ def test_rocm_identity():
         "0000:c1:00.0",
         206141652992,
         "gfx942",
+        vendor="amd",
+        capability=(9, 4),
+        compute_units=304,
+        warp_size=64,
+        shared_memory_per_block=65536,
+        l2_cache_size=2**22,
+        is_integrated=False,
     )
 
 
@@ -103,6 +119,19 @@ def test_xpu_identity_is_reversed_in_the_vendors_tool():
     assert found.total_memory == 2**36
 
 
+def test_xpu_properties():
+    found = xpu(
+        vendor="Intel(R) Corporation",
+        max_compute_units=448,
+        gpu_subslice_count=56,
+        sub_group_sizes=[16, 32],
+        local_mem_size=2**17,
+        last_level_cache_size=2**27,
+        is_integrated_gpu=True,
+    )
+    assert dataclasses.astuple(found)[7:] == ("intel", None, 56, None, 2**17, 2**27, True)
+
+
 @pytest.mark.parametrize("fields", [{}, {"uuid": VendorUuid(ZEROS)}])
 def test_xpu_without_identity(fields):
     found = xpu(**fields)
@@ -112,7 +141,10 @@ def test_xpu_without_identity(fields):
 def test_mps():
     vars(torch.backends.mps).update(is_built=lambda: True, get_name=lambda: "Apple M3 Max")
     vars(torch.mps).update(is_available=lambda: True, device_count=lambda: 1)
-    expected = accel.DeviceProperties(torch.device("mps", 0), "Apple M3 Max")
+    torch.backends.mps.get_core_count = lambda: 40
+    expected = accel.DeviceProperties(
+        torch.device("mps", 0), "Apple M3 Max", vendor="apple", compute_units=40
+    )
     assert accel.get_device_properties("mps") == expected
     with pytest.raises(ValueError, match="the only valid index is 0"):
         accel.get_device_name("mps:1")
@@ -175,13 +207,16 @@ def test_musa_is_started_lazily_and_has_no_uuid():
     add_plugin(
         "musa",
         _lazy_init=lambda: started.append(True),
-        get_device_properties=lambda index: SimpleNamespace(name="MTT S4000", major=2, minor=2),
+        get_device_properties=lambda index: SimpleNamespace(
+            name="MTT S4000", major=2, minor=2, multi_processor_count=64
+        ),
     )
     assert accel.current_accelerator() == torch.device("musa")
     assert not started
     assert (accel.current_device_name(), accel.get_device_uuid()) == ("MTT S4000", None)
     assert torch.ops.torch_accel_ext.get_device_uuid() is None
     assert started
+    assert dataclasses.astuple(accel.get_device_properties())[7:10] == (None, None, 64)
 
 
 def test_torch_tpu_whose_properties_raise():
@@ -207,7 +242,7 @@ def test_a_plugin_without_a_device_module():
 
 @pytest.mark.native
 def test_a_plugin_that_only_its_guard_can_count():
-    accel._C.simulate_devices(3)  # A real guard on PrivateUse1.
+    accel._C.simulate_devices([0] * 3)  # A real guard on PrivateUse1.
     module = add_plugin("npu", get_device_name="Chip {}".format)
     del module.device_count
     assert [device.name for device in accel.list_devices()] == ["Chip 0", "Chip 1", "Chip 2"]

@@ -17,11 +17,14 @@ def test_the_table(driver):
     assert_expected_inline(
         cli().stdout,
         """\
-device    name                   memory    architecture    PCI address    identity
---------  ---------------------  --------  --------------  -------------  ----------------------------------------
-cuda:0    NVIDIA H100 80GB HBM3  80.0 GiB  sm_90           0000:2a:00.0   GPU-7f57f032-34ab-a064-c37c-7a4f75601cc5
-cuda:1    NVIDIA A100-SXM4-40GB  40.0 GiB  sm_80           0000:07:00.0   GPU-13096139-7ada-8313-ee08-000dd8540fe1
-cuda:2    Tesla T4               16.0 GiB  sm_75           0000:1b:00.0   GPU-7f5c9c30-f12f-20bf-e14e-d3c4c965af32
+device    name                                      memory    arch    units    PCI address
+--------  ----------------------------------------  --------  ------  -------  -------------
+cuda:0    NVIDIA H100 80GB HBM3                     80.0 GiB  sm_90   132      0000:2a:00.0
+          GPU-7f57f032-34ab-a064-c37c-7a4f75601cc5
+cuda:1    NVIDIA A100-SXM4-40GB                     40.0 GiB  sm_80   108      0000:07:00.0
+          GPU-13096139-7ada-8313-ee08-000dd8540fe1
+cuda:2    Tesla T4                                  16.0 GiB  sm_75   40       0000:1b:00.0
+          GPU-7f5c9c30-f12f-20bf-e14e-d3c4c965af32
 """,
     )
 
@@ -45,10 +48,10 @@ def test_simulated_devices_say_so():
     assert_expected_inline(
         cli("--simulate", "1e3", "list", "--simulate", "B").stdout,
         """\
-device    name    memory    architecture    PCI address    identity
---------  ------  --------  --------------  -------------  ----------
-sim:0     1e3     -         -               -              -
-sim:1     B       -         -               -              -
+device    name    memory    arch    units    PCI address
+--------  ------  --------  ------  -------  -------------
+sim:0     1e3     -         -       -        -
+sim:1     B       -         -       -        -
 These devices are simulated.
 """,
     )

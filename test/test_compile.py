@@ -175,3 +175,38 @@ def test_a_query_can_be_compiled_by_itself(start_machine):
     for index in (0, 1):
         torch.accelerator.set_device_index(index)
         assert function() == MACHINE[index].name
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_branch_on_the_hardware_folds_and_follows_the_device(driver, dynamic):
+    def function(x):
+        p = accel.get_device_properties(device=None)
+        x = x + p.compute_units if p.vendor == "nvidia" and p.capability >= (8, 9) else x - 1
+        return x, accel.get_device_name(device=1)
+
+    function, graphs = compiled(function, dynamic=dynamic)
+    for index, expected in [(0, 132), (2, -1), (0, 132)]:
+        torch.cuda.set_device(index)
+        assert function(torch.zeros(())) == (expected, A100.name)
+    assert graphs == [["add"], ["sub"]]
+
+
+@pytest.mark.cuda
+def test_a_context_manager_as_an_argument(driver):
+    function, _ = compiled(lambda x, device: (x + 1, accel.get_device_name(device)))
+    for index in (1, 2, 0):
+        assert function(torch.zeros(1), torch.cuda.device(index))[1] == MACHINE[index].name
+
+    @torch.compile(backend="eager")
+    def breaks_the_graph(x):
+        return x + 1, accel.get_device_name(torch.cuda.device(2))
+
+    assert breaks_the_graph(torch.zeros(1))[1] == T4.name
+
+
+def test_the_listing_folds(start_machine):
+    start_machine()
+    function, graphs = compiled(lambda x: (x + len(accel.list_devices()), accel.list_devices()))
+    assert function(torch.zeros(())) == (3, accel.list_devices())
+    assert graphs == [["add"]]

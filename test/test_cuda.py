@@ -9,7 +9,7 @@ import torch
 
 import torch_accel_ext as accel
 from helpers import in_fork, run_python
-from simulated_cuda import A100, H100, MIG_1G, MIG_2G, plug_in, starts
+from simulated_cuda import A100, H100, MIG_1G, MIG_2G, ORIN, plug_in, starts
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("driver")]
 
@@ -23,8 +23,34 @@ def test_properties():
         "pci_bus_id": "0000:2a:00.0",
         "total_memory": 80 * 2**30,
         "architecture": "sm_90",
+        "vendor": "nvidia",
+        "capability": [9, 0],
+        "compute_units": 132,
+        "warp_size": 32,
+        "shared_memory_per_block": 227 * 2**10,
+        "l2_cache_size": 50 * 2**20,
+        "is_integrated": False,
         "slug": "NVIDIA_H100_80GB_HBM3_sm_90",
     }
+
+
+def test_an_integrated_gpu():
+    plug_in(ORIN)
+    assert (
+        accel.list_devices()[0].is_integrated is accel.get_device_properties().is_integrated is True
+    )
+
+
+def test_torchs_own_ways_to_name_a_device():
+    for query in (accel.get_device_name, accel.get_device_uuid, accel.get_device_properties):
+        assert query(device=1) == query(torch.cuda.device(1)) == query(1) != query(0)
+    unchanged = torch.cuda.device(-1)
+    for index in (0, 2, 1):
+        torch.cuda.set_device(index)
+        assert accel.get_device_properties(unchanged).device.index == index
+    with pytest.raises(ValueError, match="index 256 is out of range"):
+        accel.get_device_name(torch.cuda.device(256))
+    assert isinstance(unchanged, accel.Device)
 
 
 def test_a_uuid_with_a_zero_byte_is_whole_and_the_same_as_torchs():

@@ -38,6 +38,11 @@ NVIDIA_CHECKS = {
             assert ours == accel.get_device_properties(index)
             assert (ours.name, ours.total_memory) == (theirs.name, theirs.total_memory)
             assert ours.architecture == f"sm_{theirs.major}{theirs.minor}"
+            assert (ours.vendor, ours.capability) == ("nvidia", (theirs.major, theirs.minor))
+            assert ours.compute_units == theirs.multi_processor_count
+            assert (ours.warp_size, ours.l2_cache_size) == (theirs.warp_size, theirs.L2_cache_size)
+            assert ours.shared_memory_per_block == theirs.shared_memory_per_block_optin
+            assert ours.is_integrated == theirs.is_integrated
             address = theirs.pci_domain_id, theirs.pci_bus_id, theirs.pci_device_id
             assert ours.pci_bus_id.startswith("{:04x}:{:02x}:{:02x}.".format(*address))
             assert str(ours.uuid) == str(theirs.uuid) or ours.vendor_id.startswith("MIG-")

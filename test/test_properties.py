@@ -29,7 +29,17 @@ def test_it_is_a_frozen_value():
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"device": "cpu"}, {"name": None}, {"uuid": "0" * 32}, {"total_memory": True}]
+    "wrong",
+    [
+        {"device": "cpu"},
+        {"name": None},
+        {"uuid": "0" * 32},
+        {"total_memory": True},
+        {"capability": [8, 9]},
+        {"capability": (8,)},
+        {"capability": (8, 9.0)},
+        {"is_integrated": 1},
+    ],
 )
 def test_a_field_of_the_wrong_type(wrong):
     with pytest.raises(TypeError, match=f"DeviceProperties.{next(iter(wrong))} must be"):

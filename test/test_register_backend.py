@@ -76,7 +76,7 @@ def test_an_answer_in_flight_does_not_outlive_its_provider():
 @pytest.mark.parametrize(
     ("arguments", "count", "error", "message"),
     [
-        (("nonesuch", named("x")), None, ValueError, "'nonesuch' is not a device"),
+        (("nonesuch", named("x")), None, ValueError, "'nonesuch' is not a device type"),
         (("cpu:0", named("x")), None, ValueError, "no index"),
         ((0, named("x")), None, TypeError, "device_type"),
         (("cpu", "name"), None, TypeError, "describe must be callable"),

@@ -17,7 +17,9 @@ simulate = accel.testing.simulate
 
 def test_torch_sees_the_devices():
     torch.get_device_module()
-    big = accel.DeviceProperties(torch.device("cuda", 7), "Big", uuid.UUID(int=1), total_memory=5)
+    big = accel.DeviceProperties(
+        torch.device("cuda", 7), "Big", uuid.UUID(int=1), total_memory=5, capability=(8, 9)
+    )
     simulate(["Small", big])
     assert torch.accelerator.current_accelerator(check_available=True) == torch.device("sim")
     assert torch.accelerator.device_count() == 2
@@ -26,11 +28,30 @@ def test_torch_sees_the_devices():
         assert accel.get_device_properties().to_dict() == {**big.to_dict(), "device": "sim:1"}
         assert torch.accelerator.current_stream().device_index == 1
         torch.accelerator.synchronize()
+    assert accel.get_device_name(torch.sim.device(1)) == "Big"
     assert accel.current_device_name() == in_fork(accel.current_device_name) == "Small"
     with pytest.raises((ValueError, RuntimeError), match="number of simulated devices is 2"):
         torch.accelerator.set_device_index(2)
     with pytest.raises((RuntimeError, NotImplementedError), match="sim"):
         torch.empty(1, device="sim")
+
+
+@pytest.mark.skipif(not hasattr(torch.accelerator, "empty_cache"), reason="needs torch 2.9")
+def test_the_memory_functions_that_training_code_calls():
+    simulate(["A", accel.DeviceProperties(torch.device("cpu"), "B", total_memory=2**36)])
+    for api in (torch.accelerator, torch.sim):
+        api.empty_cache()
+        api.reset_peak_memory_stats()
+        api.reset_accumulated_memory_stats(1)
+        assert api.memory_allocated() == api.max_memory_allocated(1) == 0
+        assert api.memory_reserved() == api.max_memory_reserved() == 0
+        assert api.memory_stats()["allocated_bytes.all.peak"] == 0
+        with pytest.raises((ValueError, RuntimeError), match="no simulated device 2"):
+            api.memory_stats(2)
+        if hasattr(api, "get_memory_info"):
+            assert api.get_memory_info(1) == (2**36, 2**36)
+        if hasattr(api, "empty_host_cache"):
+            api.empty_host_cache()
 
 
 def test_a_second_call_replaces_the_devices_in_every_thread():

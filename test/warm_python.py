@@ -74,6 +74,7 @@ def work(arguments, variables, folder):
     import runpy
     import traceback
 
+    sys.stdout, sys.stderr = (os.fdopen(n, "w", errors="backslashreplace") for n in (1, 2))
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)

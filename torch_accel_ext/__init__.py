@@ -3,7 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+import torch
+
 from ._api import (
+    Device,
     current_accelerator,
     current_device_name,
     find_device,
@@ -16,21 +19,25 @@ from ._api import (
     list_devices,
     register_backend,
 )
+from ._audit.report import AuditReport, Finding, Group
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._properties import DeviceProperties
 from ._version import __version__ as __version__
 
+# So that a default torch.load opens a checkpoint which holds them.
+torch.serialization.add_safe_globals([DeviceProperties, AuditReport, Finding, Group])
+
 if TYPE_CHECKING:
     from . import testing
-    from ._audit import AuditReport, Finding, audit
+    from ._audit.call import audit
 else:
 
     def __getattr__(name: str) -> object:
         """Import these on first use: they would double the time of every import."""
         if name == "testing":
             return importlib.import_module(".testing", __name__)
-        if name in ("AuditReport", "Finding", "audit"):
-            return getattr(importlib.import_module("._audit", __name__), name)
+        if name == "audit":
+            return importlib.import_module("._audit.call", __name__).audit
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -39,6 +46,7 @@ else:
 
 __all__ = [
     "AuditReport",
+    "Device",
     "DeviceProperties",
     "Finding",
     "NoAcceleratorError",

@@ -11,12 +11,9 @@ from ._backends.base import TIMEOUT
 from ._backends.registered import registrations
 from ._child import check_timeout
 from ._properties import DeviceProperties
-from ._torch_private import constant_when_compiled, never_compiled, traced_as
+from ._torch_private import never_compiled, traced_as
 
-Device: TypeAlias = torch.device | str | int | None
-
-# What at::isAccelerator accepts, beside PrivateUse1.
-_ACCELERATOR_TYPES = ("cuda", "hip", "hpu", "mps", "mtia", "xpu")
+Device: TypeAlias = torch.device | str | int | torch.cuda.device | torch.xpu.device | None
 
 
 @traced_as(_compile.name)
@@ -34,14 +31,15 @@ def current_device_name() -> str:
 
 
 @traced_as(_compile.name)
-def get_device_name(device: Device = None, /) -> str:
+def get_device_name(device: Device = None) -> str:
     """Return the hardware name of a device. For "cpu" it is the processor's model name.
 
     This starts the device's runtime (CUDA's or XLA's, say), so a later fork cannot use it.
 
     Args:
         device: None for this thread's current device, an index on the current accelerator, a
-            string or a `torch.device`. Without an index it means the current one of its type.
+            string, a `torch.device` or a `torch.cuda.device`. Without an index it means the
+            current one of its type.
 
     Raises:
         NoAcceleratorError: There is no accelerator, no driver or no visible device.
@@ -53,7 +51,7 @@ def get_device_name(device: Device = None, /) -> str:
 
 
 @traced_as(_compile.uuid)
-def get_device_uuid(device: Device = None, /) -> UUID | None:
+def get_device_uuid(device: Device = None) -> UUID | None:
     """Return a device's UUID, or None if it has none. Under MIG it is the instance's.
 
     The argument and errors are those of `get_device_name`. This too starts the device's runtime.
@@ -62,7 +60,7 @@ def get_device_uuid(device: Device = None, /) -> UUID | None:
 
 
 @traced_as(_compile.properties)
-def get_device_properties(device: Device = None, /) -> DeviceProperties:
+def get_device_properties(device: Device = None) -> DeviceProperties:
     """Return all that the backend says of a device.
 
     The argument and errors are those of `get_device_name`. This too starts the device's runtime.
@@ -70,7 +68,7 @@ def get_device_properties(device: Device = None, /) -> DeviceProperties:
     return _memo.properties(device)
 
 
-@never_compiled
+@traced_as(_compile.listing)
 def list_devices(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
     """Describe every visible device of the current accelerator; none if there is no accelerator.
 
@@ -106,8 +104,7 @@ def find_device(identifier: object, *, timeout: float = TIMEOUT) -> torch.device
     return _identifiers.find(identifier, timeout)
 
 
-@constant_when_compiled
-@never_compiled
+@traced_as(_compile.accelerator)
 def current_accelerator() -> torch.device | None:
     """Return the accelerator's device type as torch does, or "xla" once torch_xla is imported.
 
@@ -117,19 +114,13 @@ def current_accelerator() -> torch.device | None:
     return _backends.accelerator()
 
 
-@constant_when_compiled
-@never_compiled
+@traced_as(_compile.is_accelerator)
 def is_accelerator(device: Device) -> bool:
     """Return whether a device's type is one of torch's accelerator types, present or not.
 
     XLA counts only while it is the current accelerator. This starts no runtime.
     """
-    device_type = _resolve.split(device)[0] or _backends.accelerator()
-    if device_type is None:
-        return False
-    if device_type.type == "xla":
-        return device_type == _backends.accelerator()
-    return device_type.type in (*_ACCELERATOR_TYPES, _backends.privateuse1_name())
+    return _resolve.is_accelerator(device)
 
 
 def register_backend(
@@ -148,18 +139,14 @@ def register_backend(
             called from several threads at once.
         count: Returns the number of devices. By default the backend's own count is used.
     """
-    if not isinstance(device_type, str | torch.device):
-        raise TypeError(f"device_type must be a str or a torch.device, not {device_type!r}")
+    key = _resolve.bare_type(device_type)
     if not callable(describe):
         raise TypeError(f"describe must be callable, not {describe!r}")
     if count is not None and not callable(count):
         raise TypeError(f"count must be callable or None, not {count!r}")
-    key, index = _resolve.split(device_type)
-    if key is None or index is not None:
-        raise ValueError(f"device_type must have no index, but is {str(device_type)!r}")
     registrations[key] = describe, count
     _memo.reset()
-    _compile.invalidate()
+    _compile.invalidate(for_good=True)
 
 
 def has_extension() -> bool:

@@ -9,6 +9,7 @@ from uuid import UUID
 import torch
 
 from . import _native, _resolve
+from ._backends import fake
 from ._backends.xla import XLA_MODULE
 from ._properties import DeviceProperties
 from ._resolve import resolve
@@ -24,11 +25,12 @@ properties: Callable[..., DeviceProperties]
 def _python_memo(pick: Callable[[DeviceProperties], _Value]) -> Callable[..., _Value]:
     """A part of `resolve`'s answer, remembered for as long as the accelerator stays the same."""
     torchs_accelerator = binding_behind(torch.accelerator.current_accelerator)
+    is_faked = bool(fake.entered)
     last: tuple[torch.device, Callable[[], int], dict[int, _Value]] | None = None
 
     def ask(device: object = None) -> _Value:
         nonlocal last
-        if device is not None:
+        if device is not None or is_faked:
             return pick(resolve(device))
         if last is not None:
             device_type, read_index, known = last
@@ -48,8 +50,10 @@ def _python_memo(pick: Callable[[DeviceProperties], _Value]) -> Callable[..., _V
 def _answer(device: object) -> tuple[object, ...]:
     """The extension's one callback. csrc/memo.h names the items."""
     found = resolve(device)
+    # The memo follows the real accelerator and its guard, so it must not keep a fake's answer.
+    key = None if fake.entered else found.device
     is_current = _resolve.split(device)[1] is None
-    return found, found.name, found.uuid, found.uuid and str(found.uuid), found.device, is_current
+    return found, found.name, found.uuid, found.uuid and str(found.uuid), key, is_current
 
 
 def reset() -> None:

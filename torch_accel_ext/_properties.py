@@ -1,10 +1,11 @@
 """The description of one device."""
 
 import dataclasses
+import inspect
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, cast, get_args
 from uuid import UUID
 
 import torch
@@ -29,6 +30,14 @@ class DeviceProperties:
         pci_bus_id: The address as under /sys/bus/pci, such as "0000:2a:00.0".
         total_memory: In bytes.
         architecture: Such as "sm_90" or "gfx942".
+        vendor: "nvidia", "amd", "intel" or "apple".
+        capability: torch.cuda's (major, minor). It is NVIDIA's compute capability only where
+            `vendor` is "nvidia".
+        compute_units: The number of multiprocessors, compute units, Xe cores or GPU cores.
+        warp_size: The threads in a warp or wavefront.
+        shared_memory_per_block: The most bytes that a kernel can get, with opting in.
+        l2_cache_size: In bytes. On XPU it is the last-level cache.
+        is_integrated: Whether the device shares its memory with the host.
     """
 
     __module__ = "torch_accel_ext"
@@ -40,14 +49,21 @@ class DeviceProperties:
     pci_bus_id: str | None = None
     total_memory: int | None = None
     architecture: str | None = None
+    vendor: str | None = None
+    capability: tuple[int, int] | None = None
+    compute_units: int | None = None
+    warp_size: int | None = None
+    shared_memory_per_block: int | None = None
+    l2_cache_size: int | None = None
+    is_integrated: bool | None = None
 
     def __post_init__(self) -> None:
         if is_dynamo_compiling():
             return
-        for field, (expected, *optional) in _TYPES.items():
+        for field, types in TYPES.items():
             value = getattr(self, field)
-            if isinstance(value, bool) or not isinstance(value, (expected, *optional)):
-                wanted = f"{expected.__module__}.{expected.__name__}".removeprefix("builtins.")
+            if not any(fits(value, kind) for kind in types):
+                wanted = inspect.formatannotation(types[0])
                 raise TypeError(f"DeviceProperties.{field} must be {wanted}, not {value!r}")
 
     @property
@@ -57,25 +73,68 @@ class DeviceProperties:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the slug as plain JSON values."""
-        values = {field: getattr(self, field) for field in _TYPES}
-        plain = {field: str(v) if isinstance(v, _AS_TEXT) else v for field, v in values.items()}
-        return {**plain, "slug": self.slug}
+        return {**{field: _plain(getattr(self, field)) for field in TYPES}, "slug": self.slug}
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "DeviceProperties":
+        """The inverse of `to_dict`. Unknown keys are ignored, and missing ones give None.
+
+        Raises:
+            TypeError: A value has the wrong type.
+            ValueError: `device` or `name` is missing, or the text of a device or UUID is malformed.
+        """
+        if not isinstance(record, Mapping):
+            raise TypeError(f"record must be a mapping, not {type(record).__name__}")
+        for field in ("device", "name"):
+            if field not in record:
+                raise ValueError(f"the record has no {field!r}")
+        return cls(**{field: _parse(field, record[field]) for field in TYPES if field in record})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch.load refuses a UUID by default, and allowing that class is not our decision."""
+        return {**vars(self), "uuid": _plain(self.uuid)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes release 0.1's state, which has a UUID and fewer fields."""
+        vars(self).update(state, **{field: _parse(field, state.get(field)) for field in TYPES})
 
 
 # For each field its type, and then NoneType if it is optional.
-_TYPES: dict[str, tuple[Any, ...]] = {
+TYPES: dict[str, tuple[Any, ...]] = {
     field.name: get_args(field.type) or (field.type,)
     for field in dataclasses.fields(DeviceProperties)
 }
 
 
-def from_dict(record: Mapping[str, Any]) -> DeviceProperties:
-    """The inverse of `to_dict`."""
-    values = {field: record[field] for field in _TYPES}
-    for field, (expected, *_) in _TYPES.items():
-        if expected in _AS_TEXT and values[field] is not None:
-            values[field] = expected(values[field])
-    return DeviceProperties(**values)
+def fits(value: object, kind: Any) -> bool:
+    """Like isinstance, but a bool is no int, and a tuple's items count."""
+    if parts := get_args(kind):
+        is_sized = isinstance(value, tuple) and len(value) == len(parts)
+        return is_sized and all(map(fits, cast(tuple[object, ...], value), parts))
+    return isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, _AS_TEXT):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _parse(field: str, value: object) -> Any:
+    """The inverse of `_plain`. What it does not recognise is left for the type check."""
+    kind = TYPES[field][0]
+    if isinstance(value, list) and get_args(kind):
+        return tuple(value)
+    if not (isinstance(value, str) and kind in _AS_TEXT):
+        return value
+    try:
+        parsed = kind(value)
+    except (RuntimeError, ValueError) as error:
+        hint = ", or its plug-in has not been imported" if kind is torch.device else ""
+        raise ValueError(f"{field} {value!r} is malformed{hint}") from error
+    if kind is torch.device and str(parsed) != value:  # torch reads "cuda:256" as "cuda:0".
+        raise ValueError(f"{field} {value!r} is out of range")
+    return parsed
 
 
 def canonical_pci_address(text: str) -> str | None:

@@ -9,6 +9,7 @@ import functools
 import numbers
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -22,6 +23,8 @@ from ._torch_private import never_compiled
 
 # c10 keeps an index in eight signed bits, and wraps a larger one around to a valid device.
 MAX_DEVICES = 127
+# What at::isAccelerator accepts, beside PrivateUse1.
+_ACCELERATOR_TYPES = ("cuda", "hip", "hpu", "mps", "mtia", "xpu")
 
 
 class Devices:
@@ -99,9 +102,44 @@ def split(device: object) -> tuple[torch.device | None, int | None]:
         return torch.device(device.type), device.index
     if isinstance(device, int | numbers.Integral) and not isinstance(device, bool):
         return None, int(device)
+    if selection := _split_context(device):
+        return selection
     raise TypeError(
         f"device must be None, an int, a str or a torch.device, not {type(device).__name__}"
     )
+
+
+def bare_type(device_type: object) -> torch.device:
+    """An argument that names a device type and no device."""
+    if not isinstance(device_type, str | torch.device):
+        raise TypeError(f"device_type must be a str or a torch.device, not {device_type!r}")
+    try:
+        key, index = split(device_type)
+    except ValueError:
+        raise ValueError(
+            f"{device_type!r} is not a device type that torch knows. "
+            "It knows a plug-in's type once the plug-in has been imported"
+        ) from None
+    if key is None or index is not None:
+        raise ValueError(f"device_type must have no index, but is {str(device_type)!r}")
+    return key
+
+
+def _split_context(device: object) -> tuple[torch.device | None, int | None] | None:
+    """What a context manager such as `torch.cuda.device(1)` selects. -1 keeps the current one."""
+    for kind, type_name in context_managers():
+        if isinstance(device, kind):
+            return type_name and torch.device(type_name), None if device.idx == -1 else device.idx
+    return None
+
+
+def context_managers() -> list[tuple[Any, Any]]:
+    """torch's classes that select a device, each with its device type or None for any."""
+    classes = [(getattr(torch.accelerator, "device_index", None), None)] + [
+        (getattr(getattr(torch, name, None), "device", None), name)
+        for name in ("cuda", "xpu", "mtia", _backends.privateuse1_name())
+    ]
+    return [(kind, name) for kind, name in classes if isinstance(kind, type)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,6 +152,15 @@ def _split_text(text: str) -> tuple[torch.device, int | None]:
         f"{text!r} is not a device: expected 'TYPE' or 'TYPE:INDEX', "
         f"where TYPE is one of {_backends.present_types()}"
     )
+
+
+def is_accelerator(device: object) -> bool:
+    device_type = split(device)[0] or accelerator()
+    if device_type is None:
+        return False
+    if device_type.type == "xla":
+        return device_type == accelerator()
+    return device_type.type in (*_ACCELERATOR_TYPES, _backends.privateuse1_name())
 
 
 def list_without_starting(timeout: float) -> list[DeviceProperties]:

@@ -29,6 +29,10 @@ class Gpu:
     pci: str
     memory: int = 80 * GIB
     capability: tuple[int, int] = (9, 0)
+    units: int = 132
+    shared_memory: int = 227 * 2**10
+    l2_cache: int = 50 * 2**20
+    integrated: int = 0
     mig_uuid: str = ""
 
 
@@ -40,8 +44,34 @@ A100 = Gpu(
     "0000:07:00.0",
     40 * GIB,
     (8, 0),
+    108,
+    163 * 2**10,
+    40 * 2**20,
 )
-T4 = Gpu("Tesla T4", "7f5c9c30-f12f-20bf-e14e-d3c4c965af32", "0000:1b:00.0", 16 * GIB, (7, 5))
+T4 = Gpu(
+    "Tesla T4",
+    "7f5c9c30-f12f-20bf-e14e-d3c4c965af32",
+    "0000:1b:00.0",
+    16 * GIB,
+    (7, 5),
+    40,
+    64 * 2**10,
+    4 * 2**20,
+)
+B200 = Gpu(
+    "NVIDIA B200", "b2b2c3d4-4b5a-5968-8776-a5b4c3d2e1f0", "0000:3a:00.0", 180 * GIB, (10, 0), 148
+)
+ORIN = Gpu(
+    "Orin",
+    "0f1e2d3c-4b5a-5968-8776-a5b4c3d2e1f0",
+    "0000:00:00.0",
+    64 * GIB,
+    (8, 7),
+    16,
+    163 * 2**10,
+    4 * 2**20,
+    1,
+)
 MIG_2G, MIG_1G = (
     dataclasses.replace(H100, name=f"{H100.name} MIG {profile}", mig_uuid=uuid, memory=size * GIB)
     for profile, uuid, size in [
@@ -91,7 +121,21 @@ def library() -> Path:
 
 def variables(gpus: Sequence[Gpu] = MACHINE) -> dict[str, str]:
     """The environment variables that put a new process on a machine with these cards."""
-    rows = [(g.name, g.uuid, g.mig_uuid, g.pci, g.memory, *g.capability) for g in gpus]
+    rows = [
+        (
+            g.name,
+            g.uuid,
+            g.mig_uuid,
+            g.pci,
+            g.memory,
+            *g.capability,
+            g.units,
+            g.shared_memory,
+            g.l2_cache,
+            g.integrated,
+        )
+        for g in gpus
+    ]
     search = [str(library().parent), os.environ.get("LD_LIBRARY_PATH", "")]
     return {
         "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library()}".strip(),

@@ -18,6 +18,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <mutex>
 #include <sstream>
 #include <string>
@@ -31,10 +32,12 @@ constexpr int kNoDevice = 100;
 constexpr int kInvalidDevice = 101;
 constexpr int kNotSupported = 801;
 
+constexpr int kDefaultSharedMemory = 48 * 1024;
+
 struct Gpu {
   std::string name, card, instance, pci;
   size_t memory;
-  int major, minor;
+  int major, minor, units, sharedMemory, l2Cache, integrated;
 };
 
 std::string env(const char* name) {
@@ -62,7 +65,11 @@ std::vector<Gpu> installed() {
          f[3],
          std::stoull(f[4]),
          std::stoi(f[5]),
-         std::stoi(f[6])});
+         std::stoi(f[6]),
+         std::stoi(f[7]),
+         std::stoi(f[8]),
+         std::stoi(f[9]),
+         std::stoi(f[10])});
   }
   std::stable_sort(
       gpus.begin(), gpus.end(), [](auto& a, auto& b) { return a.pci < b.pci; });
@@ -245,9 +252,15 @@ int cuDeviceTotalMem_v2(size_t* bytes, int device) {
 }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return withGpu(device, [&](auto& gpu) {
-    *value = attribute == cudaDevAttrComputeCapabilityMajor   ? gpu.major
-             : attribute == cudaDevAttrComputeCapabilityMinor ? gpu.minor
-                                                              : 0;
+    *value = std::map<int, int>{
+        {cudaDevAttrComputeCapabilityMajor, gpu.major},
+        {cudaDevAttrComputeCapabilityMinor, gpu.minor},
+        {cudaDevAttrMultiProcessorCount, gpu.units},
+        {cudaDevAttrWarpSize, 32},
+        {cudaDevAttrMaxSharedMemoryPerBlock, kDefaultSharedMemory},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu.sharedMemory},
+        {cudaDevAttrL2CacheSize, gpu.l2Cache},
+        {cudaDevAttrIntegrated, gpu.integrated}}[attribute];
   });
 }
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
@@ -284,7 +297,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
       prop->totalGlobalMem = gpu.memory;
       prop->major = gpu.major;
       prop->minor = gpu.minor;
-      prop->multiProcessorCount = 108;
+      prop->multiProcessorCount = gpu.units;
+      prop->sharedMemPerBlock = kDefaultSharedMemory;
+      prop->sharedMemPerBlockOptin = gpu.sharedMemory;
+      prop->l2CacheSize = gpu.l2Cache;
+      prop->integrated = gpu.integrated;
       prop->warpSize = 32;
       prop->pciDomainID = std::stoi(gpu.pci, nullptr, 16);
       prop->pciBusID = std::stoi(gpu.pci.substr(5), nullptr, 16);

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 from .._text import shorten
 from . import ranks
-from .record import Record
 
 SCHEMA_VERSION = 1
 
@@ -51,7 +50,9 @@ class AuditReport:
     world_size: int
     findings: list[Finding]
     groups: list[Group] = dataclasses.field(default_factory=list, repr=False)
-    records: list[Record] = dataclasses.field(default_factory=list, repr=False, compare=False)
+    records: list[dict[str, Any]] = dataclasses.field(
+        default_factory=list, repr=False, compare=False
+    )
 
     @property
     def ok(self) -> bool:

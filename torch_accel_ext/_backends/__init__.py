@@ -2,7 +2,7 @@
 
 import torch
 
-from . import xla
+from . import fake, xla
 from .base import TIMEOUT, Backend
 from .cpu import CpuBackend
 from .cuda import CudaBackend
@@ -32,6 +32,9 @@ def built_in(device_type: torch.device) -> Backend:
 
 def find(device_type: torch.device) -> Backend | None:
     """The backend that answers for a type, or None if this process has none."""
+    for faked in reversed(fake.entered):
+        if faked.type == device_type.type:
+            return faked
     backend = built_in(device_type)
     present = backend if backend.is_present() else None
     if device_type in registrations:
@@ -41,6 +44,7 @@ def find(device_type: torch.device) -> Backend | None:
 
 def present_types() -> list[str]:
     candidates = {*(torch.device(kind.serves) for kind in BUILT_IN if kind.serves), *registrations}
+    candidates.update(torch.device(faked.type) for faked in fake.entered)
     if own := torch.accelerator.current_accelerator():
         candidates.add(own)
     return sorted(device_type.type for device_type in candidates if find(device_type))
@@ -52,6 +56,8 @@ def privateuse1_name() -> str:
 
 def accelerator() -> torch.device | None:
     """Torch's accelerator, or XLA where that ranks higher. Starts no runtime."""
+    if faked := fake.innermost():
+        return torch.device(faked.type)
     own = torch.accelerator.current_accelerator()
     plugin = xla.plugin()
     if plugin is None or (own and own.type in (privateuse1_name(), "mtia", "xla")):

@@ -112,4 +112,11 @@ class CudaBackend(ModuleBackend):
             pci_bus_id=canonical_pci_address(clean(found.pci_bus_id)),
             total_memory=found.total_memory,
             architecture=f"sm_{found.major}{found.minor}",
+            vendor=self.vendor,
+            capability=(found.major, found.minor),
+            compute_units=found.multiprocessors,
+            warp_size=found.warp_size,
+            shared_memory_per_block=found.shared_memory_per_block_optin,
+            l2_cache_size=found.l2_cache_size,
+            is_integrated=bool(found.integrated),
         )

@@ -20,7 +20,15 @@ _LIBRARY = "libcuda.so.1"
 _IMPORTED_BY = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among Linux's flags of a process.
 # The fields of Device that come from cuDeviceGetAttribute, with their CUdevice_attribute.
-_ATTRIBUTES = {"major": 75, "minor": 76}
+_ATTRIBUTES = {
+    "major": 75,
+    "minor": 76,
+    "multiprocessors": 16,
+    "warp_size": 10,
+    "shared_memory_per_block_optin": 97,
+    "l2_cache_size": 38,
+    "integrated": 18,
+}
 
 
 class Device(NamedTuple):
@@ -31,6 +39,11 @@ class Device(NamedTuple):
     total_memory: int
     major: int
     minor: int
+    multiprocessors: int
+    warp_size: int
+    shared_memory_per_block_optin: int
+    l2_cache_size: int
+    integrated: int
 
 
 def _loaded() -> ctypes.CDLL | None:

@@ -11,7 +11,7 @@ import torch
 
 from .. import _child, _native, _torch_private
 from .._errors import NoAcceleratorError
-from .._properties import DeviceProperties, canonical_pci_address, from_dict
+from .._properties import TYPES, DeviceProperties, canonical_pci_address, fits
 from .._text import clean
 from . import child
 from .base import Backend, only_device
@@ -30,6 +30,9 @@ class ModuleBackend(Backend):
         "HABANA_VISIBLE_MODULES",
         "MUSA_VISIBLE_DEVICES",
     )
+
+    # Fields of DeviceProperties, and their names in the module's own properties.
+    sources: ClassVar[dict[str, str]] = {"compute_units": "multi_processor_count"}
 
     @property
     def module(self) -> Any:
@@ -129,7 +132,18 @@ class ModuleBackend(Backend):
             pci_bus_id=canonical_pci_address(field(found, "pci_bus_id", str) or ""),
             total_memory=field(found, "total_memory", int) or None,
             architecture=field(found, "architecture", str) or None,
+            **self.from_sources(found),
         )
+
+    def from_sources(self, found: object) -> dict[str, Any]:
+        values = {"vendor": self.vendor}
+        for name, source in self.sources.items():
+            kind = TYPES[name][0]
+            value = field(found, source, kind)
+            if kind is bool and field(found, source, int) is not None:
+                value = bool(field(found, source, int))  # torch.cuda gives 0 or 1.
+            values[name] = value
+        return values
 
     def describe_all(self) -> list[DeviceProperties]:
         """May start the runtime."""
@@ -157,7 +171,7 @@ class ModuleBackend(Backend):
         records = child.ask(self.type, arguments, timeout, _child.python_variables())
         if records is None:
             raise self.must_start_here(f"importing {source!r} does not set them up in a child")
-        return [from_dict(record) for record in records]
+        return [DeviceProperties.from_dict(record) for record in records]
 
 
 def field(properties: object, name: str, expected: type) -> Any:
@@ -166,7 +180,7 @@ def field(properties: object, name: str, expected: type) -> Any:
         value = properties.get(name)
     else:
         value = getattr(properties, name, None)
-    return value if isinstance(value, expected) and not isinstance(value, bool) else None
+    return value if fits(value, expected) else None
 
 
 def read_uuid(value: object) -> UUID | None:

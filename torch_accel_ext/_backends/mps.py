@@ -23,4 +23,8 @@ class MpsBackend(ModuleBackend):
         return only_device
 
     def describe(self, index: int) -> DeviceProperties:
-        return DeviceProperties(self.device(index), torch.backends.mps.get_name())
+        metal = torch.backends.mps
+        cores = getattr(metal, "get_core_count", lambda: None)()
+        return DeviceProperties(
+            self.device(index), metal.get_name(), vendor=self.vendor, compute_units=cores or None
+        )

@@ -1,6 +1,7 @@
 """Intel GPUs."""
 
 import dataclasses
+from typing import ClassVar
 from uuid import UUID
 
 from .._properties import DeviceProperties
@@ -13,6 +14,12 @@ class XpuBackend(ModuleBackend):
     runtime = "xpu"
     visibility_variables = ("ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK")
     dynamo_guards_on_current_device = True
+    sources: ClassVar[dict[str, str]] = {
+        "compute_units": "gpu_subslice_count",  # As Inductor takes it.
+        "shared_memory_per_block": "local_mem_size",
+        "l2_cache_size": "last_level_cache_size",
+        "is_integrated": "is_integrated_gpu",
+    }
 
     def describe(self, index: int) -> DeviceProperties:
         found = super().describe(index)

@@ -9,7 +9,7 @@ import time
 import uuid
 from pathlib import Path
 
-from .._audit import audit
+from .._audit.call import audit
 from .._audit.job import locate
 from .._audit.record import local_rank
 from .listing import visible_devices

@@ -1,6 +1,7 @@
 """The `list` command."""
 
 import argparse
+from collections.abc import Iterator
 
 from .._api import get_device_properties, list_devices
 from .._errors import NoAcceleratorError, UnsupportedBackendError
@@ -28,17 +29,16 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print_json({"devices": [d.to_dict() for d in devices], "simulated": options.simulated})
         return 0
-    print_table(
-        ["device", "name", "memory", "architecture", "PCI address", "identity"],
-        (
-            [d.device, d.name, _gib(d), d.architecture, d.pci_bus_id, d.vendor_id or d.uuid]
-            for d in devices
-        ),
-    )
+    print_table(["device", "name", "memory", "arch", "units", "PCI address"], _rows(devices))
     if options.simulated:
         print(SIMULATED)
     return 0
 
 
-def _gib(device: DeviceProperties) -> str | None:
-    return None if device.total_memory is None else f"{device.total_memory / 2**30:.1f} GiB"
+def _rows(devices: list[DeviceProperties]) -> Iterator[list[object]]:
+    """An identity is 40 characters wide, so it goes under the name."""
+    for d in devices:
+        memory = None if d.total_memory is None else f"{d.total_memory / 2**30:.1f} GiB"
+        yield [d.device, d.name, memory, d.architecture, d.compute_units, d.pci_bus_id]
+        if identity := d.vendor_id or d.uuid:
+            yield ["", identity, "", "", "", ""]

@@ -13,6 +13,9 @@ current_device = torch.accelerator.current_device_index
 current_stream = torch.accelerator.current_stream
 set_device = torch.accelerator.set_device_index
 synchronize = torch.accelerator.synchronize
+# empty_cache, memory_allocated and the like.
+if memory := getattr(torch.accelerator, "memory", None):
+    globals().update({name: getattr(memory, name) for name in memory.__all__})
 
 
 def device_count() -> int:

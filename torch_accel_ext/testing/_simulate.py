@@ -10,8 +10,8 @@ from .. import _native, _torch_private
 from .._api import register_backend
 from .._backends import privateuse1_name
 from .._properties import DeviceProperties
-from .._resolve import MAX_DEVICES
 from . import _device_module
+from ._devices import describe_all
 
 DEVICE_TYPE = "sim"
 
@@ -31,11 +31,7 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     Raises:
         RuntimeError: Another backend has PrivateUse1, or the extension cannot be compiled.
     """
-    if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
-        raise TypeError(f"devices must be a list of names or DeviceProperties, not {devices!r}")
-    described = [_describe(device) for device in devices]
-    if len(described) > MAX_DEVICES:
-        raise ValueError(f"torch allows at most {MAX_DEVICES} devices, not {len(described)}")
+    described = describe_all(devices)
     is_first = sys.modules.get(f"torch.{DEVICE_TYPE}") is not _device_module
     if is_first and privateuse1_name() != "privateuseone":
         raise RuntimeError(f"cannot simulate devices: {privateuse1_name()!r} has taken PrivateUse1")
@@ -43,7 +39,7 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
         _native.load(may_compile=True)
     except _native.binary.BuildError as error:
         raise RuntimeError(f"simulate() needs the compiled extension, but {error}") from None
-    _native.extension.simulate_devices(len(described))
+    _native.extension.simulate_devices([max(d.total_memory or 0, 0) for d in described])
     if is_first:
         torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
         _torch_private.register_device_module(DEVICE_TYPE, _device_module)
@@ -51,16 +47,6 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
         if torch.distributed.is_available():
             _default_to_gloo_on_the_cpu()
     register_backend(DEVICE_TYPE, described.__getitem__, count=described.__len__)
-
-
-def _describe(device: object) -> DeviceProperties:
-    if isinstance(device, str):
-        device = DeviceProperties(torch.device("meta"), device)
-    if not isinstance(device, DeviceProperties):
-        raise TypeError(f"a simulated device must be a name or DeviceProperties, not {device!r}")
-    if not (device.name.strip() or device.architecture):
-        raise ValueError(f"a simulated device needs a name, not {device.name!r}")
-    return device
 
 
 def _default_to_gloo_on_the_cpu() -> None:

@@ -1,0 +1,98 @@
+"""Records in logs and checkpoints. data/9c6c32e holds what that commit wrote."""
+
+import dataclasses
+import json
+import pickle
+import uuid
+
+import pytest
+import torch
+
+import torch_accel_ext as accel
+from helpers import ROOT, run_python
+
+OLD = ROOT / "test/data/9c6c32e"
+UUID = uuid.UUID("13096139-7ada-8313-ee08-000dd8540fe1")
+OLD_A100 = accel.DeviceProperties(
+    torch.device("cuda", 1),
+    "NVIDIA A100-SXM4-40GB",
+    UUID,
+    f"GPU-{UUID}",
+    "0000:07:00.0",
+    40 * 2**30,
+    "sm_80",
+)
+A100 = accel.DeviceProperties(
+    *dataclasses.astuple(OLD_A100)[:7], "nvidia", (8, 0), 108, 32, 163 * 2**10, 40 * 2**20, False
+)
+from_dict = accel.DeviceProperties.from_dict
+
+
+@pytest.mark.parametrize(
+    "value", [A100, OLD_A100, accel.DeviceProperties(torch.device("cpu"), "A")]
+)
+def test_from_dict_is_the_inverse_of_to_dict(value):
+    assert json.loads(json.dumps(value.to_dict())) == value.to_dict()
+    assert from_dict(value.to_dict()) == from_dict(dataclasses.asdict(value)) == value
+    assert from_dict({**value.to_dict(), "a_later_field": [1], 5: 6}) == value
+    assert from_dict({k: v for k, v in value.to_dict().items() if v is not None}) == value
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error"),
+    [
+        ("device", 0, TypeError),
+        ("device", "gpu:0", ValueError),
+        ("device", "cuda:256", ValueError),
+        ("name", None, TypeError),
+        ("uuid", 7, TypeError),
+        ("uuid", "GPU-7f57", ValueError),
+        ("total_memory", "80", TypeError),
+        ("capability", "8.0", TypeError),
+        ("capability", [8, 0, 0], TypeError),
+        ("capability", [8, "0"], TypeError),
+        ("compute_units", True, TypeError),
+        ("is_integrated", 0, TypeError),
+    ],
+)
+def test_a_wrong_value_names_its_key(key, value, error):
+    with pytest.raises(error, match=key):
+        from_dict({**A100.to_dict(), key: value})
+
+
+def test_what_is_no_record():
+    with pytest.raises(ValueError, match="no 'name'"):
+        from_dict({"device": "cpu"})
+    with pytest.raises(TypeError, match="must be a mapping, not str"):
+        from_dict(json.dumps(A100.to_dict()))
+
+
+def test_a_default_torch_load_opens_a_checkpoint_and_only_our_classes_are_allowed(tmp_path):
+    with accel.testing.fake_devices([A100, A100]) as fake:
+        fake.select(1)
+        report = accel.audit(require_name="H100")
+    assert from_dict(report.records[0]["device"]) == A100
+    torch.save([A100, report], tmp_path / "checkpoint.pt")
+    code = f"""
+        import torch
+        before = set(torch.serialization.get_safe_globals())
+        import torch_accel_ext
+        added = set(torch.serialization.get_safe_globals()) - before
+        assert {{kind.__module__.partition(".")[0] for kind in added}} == {{"torch_accel_ext"}}
+        properties, report = torch.load({str(tmp_path / "checkpoint.pt")!r})
+        print(properties, report, report.to_json())
+    """
+    assert run_python(code).stdout == f"{A100} {report} {report.to_json()}\n"
+
+
+def test_what_the_first_release_stored_opens_whole():
+    document = json.loads((OLD / "audit.json").read_text())
+    assert [from_dict(record["device"]) for record in document["records"]] == [OLD_A100] * 2
+    pickled = [pickle.loads((OLD / f"{n}.pickle").read_bytes()) for n in ("properties", "report")]
+    with torch.serialization.safe_globals([uuid.UUID]):
+        saved = torch.load(OLD / "checkpoint.pt").values()
+    for properties, report in (pickled, saved):
+        assert (properties, hash(properties)) == (OLD_A100, hash(OLD_A100))
+        assert vars(properties)["capability"] is None
+        assert report.to_dict() == document
+        assert "ranks 0-1: NVIDIA A100-SXM4-40GB\nerror shared_device" in str(report)

@@ -1,0 +1,38 @@
+"""The devices of `testing.fake_devices`."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .._errors import NoAcceleratorError
+from .._properties import DeviceProperties
+from .base import Backend
+
+
+class FakeBackend(Backend):
+    """One entry into the context manager. While it is innermost, it is the accelerator."""
+
+    def __init__(self, device_type: torch.device, devices: Sequence[DeviceProperties]) -> None:
+        super().__init__(device_type)
+        self.devices, self.selected = devices, 0
+
+    def index_reader(self) -> Callable[[], int]:
+        return lambda: self.selected
+
+    def count(self) -> int:
+        if not self.devices:
+            raise NoAcceleratorError(f"the fake {self.type!r} backend has no device")
+        return len(self.devices)
+
+    def count_without_starting(self, timeout: float) -> int:
+        return len(self.devices)
+
+    def describe(self, index: int) -> DeviceProperties:
+        return self.devices[index]
+
+
+entered: list[FakeBackend] = []
+
+
+def innermost() -> FakeBackend | None:
+    return next(reversed(entered), None)
