@@ -45,7 +45,7 @@ class BuildForThisTorch(build_ext):
     def run(self) -> None:
         package = Path("." if self.inplace else self.build_lib, "torch_accel_ext").absolute()
         package.mkdir(parents=True, exist_ok=True)
-        for stale in package.glob("_C_*.so"):
+        for stale in package.glob("_C_*"):
             stale.unlink()
         build_packages = str(Path(setuptools.__file__).parent.parent)
         command = [sys.executable, "-c", COMPILE, str(package), os.getcwd(), build_packages]

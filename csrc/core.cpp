@@ -1,9 +1,7 @@
 #include "core.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <atomic>
 #include <type_traits>
 
 namespace torch_accel_ext {
@@ -36,24 +34,11 @@ std::optional<std::string> askGuard([[maybe_unused]] c10::Device device) {
 
 } // namespace
 
-std::optional<DeviceType> accelerator() {
+std::optional<DeviceType> accelerator(std::optional<DeviceType> earlier) {
   if (c10::is_privateuse1_backend_registered()) {
     return DeviceType::PrivateUse1;
   }
-  if (hasDeviceGuardImpl(DeviceType::XLA)) {
-    return std::nullopt;
-  }
-  // Only the two above can displace an accelerator once torch has one, and
-  // asking torch each time would take a quarter of a query.
-  static std::atomic<DeviceType> known{DeviceType::CPU};
-  if (known == DeviceType::CPU) {
-    const auto type = at::getAccelerator(/*checked=*/false);
-    if (!type) {
-      return std::nullopt;
-    }
-    known = *type;
-  }
-  return known.load();
+  return hasDeviceGuardImpl(DeviceType::XLA) ? std::nullopt : earlier;
 }
 
 std::optional<int> guardDeviceIndex(DeviceType type) {

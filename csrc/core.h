@@ -10,9 +10,12 @@
 
 namespace torch_accel_ext {
 
-// torch's accelerator. Empty if there is none, or if XLA might outrank it,
-// which only torch_xla's Python can tell. Starts no runtime.
-std::optional<c10::DeviceType> accelerator();
+// The accelerator, given what it was earlier. Only PrivateUse1 and XLA can
+// displace one. Empty if XLA might have, which only torch_xla's Python can
+// tell. at::getAccelerator would take a quarter of a query, and in torch 2.6 it
+// starts the driver.
+std::optional<c10::DeviceType> accelerator(
+    std::optional<c10::DeviceType> earlier);
 
 // These ask the type's guard, and are empty if it has none. They may start the
 // runtime and may throw.

@@ -25,6 +25,7 @@ struct Table {
 
 struct Memo {
   py::object callback;
+  std::optional<c10::DeviceType> accelerator;
   py::dict devicesByText; // The torch.device for each str that was valid.
   std::array<Table, c10::COMPILE_TIME_MAX_DEVICE_TYPES> tables;
 };
@@ -74,11 +75,11 @@ inline PyObject* recall(PyObject* device, Field field) {
   if (PyLong_CheckExact(device)) {
     int overflow = 0; // The index is then -1.
     const long index = PyLong_AsLongAndOverflow(device, &overflow);
-    const auto type = accelerator();
+    const auto type = accelerator((Lock(), memo->accelerator));
     return type ? recall(*type, index, field) : nullptr;
   }
   if (device == Py_None) {
-    const auto type = accelerator();
+    const auto type = accelerator((Lock(), memo->accelerator));
     return type ? recallCurrent(*type, field) : nullptr;
   }
   std::optional<c10::Device> given;
@@ -99,10 +100,11 @@ inline PyObject* recall(PyObject* device, Field field) {
 
 // At exit, Python up to 3.13 ends a daemon thread by unwinding its stack, which
 // would run our destructors without the GIL. Park the thread, as 3.14 does.
-inline py::object call(py::handle function, py::handle argument) {
+inline py::object call(py::handle function, py::handle device, bool onlyName) {
   PyObject* result = nullptr;
   try {
-    result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+    result = PyObject_CallFunctionObjArgs(
+        function.ptr(), device.ptr(), onlyName ? Py_True : Py_False, nullptr);
   } catch (...) {
     while (true) {
       std::this_thread::sleep_for(std::chrono::hours(1));
@@ -117,7 +119,7 @@ inline py::object call(py::handle function, py::handle argument) {
 inline PyObject* ask(py::handle device, Field field) {
   // After a reset, an answer that was under way lands in the old memo.
   const auto asked = (Lock(), memo);
-  const py::tuple answer = call(asked->callback, device);
+  const py::tuple answer = call(asked->callback, device, field == kName);
   if (answer[kDevice].is_none()) { // It is not to be remembered.
     return Py_NewRef(answer[field].ptr());
   }
@@ -137,6 +139,8 @@ inline PyObject* ask(py::handle device, Field field) {
   }
   if (PyUnicode_CheckExact(device.ptr())) {
     asked->devicesByText[device] = parsed;
+  } else if (device.is_none() || PyLong_CheckExact(device.ptr())) {
+    asked->accelerator = found.type();
   }
   return Py_NewRef(answer[field].ptr());
 }

@@ -84,26 +84,27 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(const DeviceIndex) const override {}
 };
 
+// No method here or below is marked `override`, because older releases of torch
+// lack some of them.
 struct Hooks final : at::PrivateUse1HooksInterface {
-  bool isBuilt() const override {
+  bool isBuilt() const {
     return true;
   }
-  bool isAvailable() const override {
+  bool isAvailable() const {
     return devices > 0;
   }
-  bool hasPrimaryContext(DeviceIndex) const override {
+  bool hasPrimaryContext(DeviceIndex) const {
     return false;
   }
   // Pinning memory for these devices is a plain copy.
-  c10::Allocator* getPinnedMemoryAllocator() const override {
+  c10::Allocator* getPinnedMemoryAllocator() const {
     return c10::GetCPUAllocator();
   }
 };
 
 // torch.accelerator has had memory statistics since 2.9.
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9
-// Nothing is ever allocated, so each statistic is zero. No method is marked
-// `override`, because torch 2.9 lacks the last.
+// Nothing is ever allocated, so each statistic is zero.
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t) {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "simulated devices hold no tensors");

@@ -60,6 +60,12 @@ SUITES = {
         "a second torch, a few wheels, ccache and mounts, which `nox -s cpu` provides",
         lambda: {"OTHER_TORCH_PYTHON", "WHEELHOUSE"} <= set(os.environ),
     ),
+    "recent": ("torch 2.9 or later", lambda: torch.__version__ >= "2.9"),
+    "saving": ("torch 2.13 or later", lambda: torch.__version__ >= "2.13"),
+    "windows": (
+        "Wine, mingw and a Python for Windows, which `nox -s windows` provides",
+        lambda: "WINDOWS_PYTHON" in os.environ,
+    ),
     "slow": ("many seconds: set TEST_SLOW=1", lambda: "TEST_SLOW" in os.environ),
     "hardware": (
         "a GPU and its vendor's tool",

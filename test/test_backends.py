@@ -5,7 +5,10 @@ the lowest layer that can be replaced.
 """
 
 import dataclasses
+import os
 import platform
+import sys
+import threading
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +17,8 @@ import pytest
 import torch
 
 import torch_accel_ext as accel
-from helpers import add_plugin
+from helpers import add_plugin, in_threads
+from simulated_cuda import T4
 
 ZEROS = "00000000-0000-0000-0000-000000000000"
 
@@ -37,6 +41,12 @@ def replay(module, properties):
         device_count=lambda: 2,
         get_device_properties=lambda index: {1: properties}[index],
     )
+
+
+def as_a_build_for(device_type):
+    torch._C._accelerator_getAccelerator = lambda: torch.device(device_type)
+    # What tells on torch 2.6.
+    torch.backends.cuda.is_built = torch.cuda._is_compiled = lambda: device_type == "cuda"
 
 
 def rocm(name="AMD Instinct MI300X", identity=ZEROS, arch="gfx942:sramecc+:xnack+", **more):
@@ -80,7 +90,13 @@ def test_rocm_identity():
     )
 
 
-@pytest.mark.parametrize("identity", ["58580000-0000-0000-0000-000000000000", ZEROS])
+@pytest.mark.parametrize(
+    "identity",
+    [
+        "58580000-0000-0000-0000-000000000000",
+        *(str(uuid.UUID(bytes=byte * 16)) for byte in (b"\0", b"\xff", b"0", b"f", b"F")),
+    ],
+)
 def test_rocm_without_identity(identity):
     found = rocm(identity=identity)
     assert (found.uuid, found.vendor_id, found.pci_bus_id) == (None, None, None)
@@ -97,6 +113,43 @@ def test_rocm_without_identity(identity):
 def test_rocm_names(given, name, slug):
     found = rocm(name=given)
     assert (found.name, found.slug) == (name or given, slug)
+
+
+def mi300(identities, buses):
+    torch.version.hip = "6.4.43482"
+    replay(torch.cuda, None)
+    torch.cuda.device_count = identities.__len__
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+        name="AMD Instinct MI300A",
+        uuid=uuid.UUID(bytes=b"5ab32c7e97ef525%d" % identities[index]),
+        pci_domain_id=0,
+        pci_bus_id=buses[index],
+        pci_device_id=0,
+    )
+    found = [accel.get_device_properties(f"cuda:{index}") for index in range(len(buses))]
+    return [(device.vendor_id and device.vendor_id[-1], device.pci_bus_id) for device in found]
+
+
+@pytest.mark.parametrize(("identities", "own"), [([1, 2, 3, 4], "123"), ([1, 1, 1, 4], [None] * 3)])
+def test_partitions_never_claim_what_they_share(identities, own):
+    assert mi300(identities, [1, 1, 1, 2]) == [*((i, None) for i in own), ("4", "0000:02:00.0")]
+
+
+def test_a_partition_whose_neighbours_are_hidden():
+    modes = {"0000:01:00.0": b"TPX\n", "0000:02:00.0": b"SPX\n"}
+    Path.read_bytes = lambda path: modes[path.parent.name]  # sysfs
+    assert mi300([1, 2], [1, 2]) == [("1", None), ("2", "0000:02:00.0")]
+
+
+@pytest.mark.cuda
+def test_rocm_counts_as_its_runtime_does(driver):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+    torch.cuda.init()
+    torch.version.hip = "6.4.43482"
+    torch.cuda.device_count = lambda: 4  # What torch 2.9 makes of ROCR_VISIBLE_DEVICES=0,1,2,3.
+    assert [(device.name, device.vendor) for device in accel.list_devices()] == [(T4.name, "amd")]
+    with pytest.raises(ValueError, match="the only valid index is 0"):
+        accel.get_device_name(1)
 
 
 def test_rocm_with_neither_name_nor_architecture():
@@ -150,8 +203,21 @@ def test_mps():
         accel.get_device_name("mps:1")
 
 
+def test_mps_before_torch_could_name_it(tmp_path):
+    (tmp_path / "sysctl").write_text(
+        '#!/bin/sh\n[ "$*" = "-n machdep.cpu.brand_string" ] && echo Apple M2'
+    )
+    (tmp_path / "sysctl").chmod(0o755)
+    os.environ["PATH"] = str(tmp_path)
+    for name in ("get_name", "get_core_count"):
+        vars(torch.backends.mps).pop(name, None)
+    torch.backends.mps.is_built = lambda: True
+    vars(torch.mps).update(is_available=lambda: True, device_count=lambda: 1)
+    assert accel.get_device_name("mps") == "Apple M2"
+
+
 def test_listing_never_starts_metal_in_this_process():
-    torch._C._accelerator_getAccelerator = lambda: torch.device("mps")  # As in a macOS build.
+    as_a_build_for("mps")
     vars(torch.backends.mps).update(is_built=lambda: True, get_name=lambda: pytest.fail("started"))
     vars(torch.mps).update(is_available=lambda: True, device_count=lambda: 1)
     # The child runs this machine's own torch, which has no MPS.
@@ -225,6 +291,59 @@ def test_torch_tpu_whose_properties_raise():
         accel.list_devices()
     assert accel.current_device_name() == "TPU v6e"
     assert [device.name for device in accel.list_devices()] == ["TPU v6e"] * 2
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("registered", [False, True])
+def test_torch_tpu_which_answers_only_to_torch(registered):
+    def only_for_torch(answer):
+        def function():
+            if not sys._getframe(1).f_globals["__name__"].startswith("torch."):
+                raise RuntimeError("only torch may call this")
+            return answer
+
+        return function
+
+    answers = {"is_available": True, "device_count": 4, "current_device": 2}
+    add_plugin(
+        "tpu", get_device_name="TPU {}".format, **{k: only_for_torch(v) for k, v in answers.items()}
+    )
+    if registered:
+        accel.register_backend(
+            "tpu", lambda i: accel.DeviceProperties(torch.device("tpu"), f"TPU {i}")
+        )
+    assert accel.current_device_name() == "TPU 2"
+    assert len(accel.list_devices()) == 4
+
+
+def test_an_answer_that_an_error_has_thinned_is_never_kept():
+    identity, main = uuid.UUID(int=7), threading.current_thread()
+
+    def properties(index):
+        if threading.current_thread() is not main:
+            raise RuntimeError("no context in this thread")
+        return SimpleNamespace(name="Ascend910B", uuid=identity)
+
+    def elsewhere(_):
+        for device in (None, 0, "npu:1"):
+            assert accel.get_device_name(device) == "Ascend910B"
+            with pytest.raises(RuntimeError, match="no context in this thread"):
+                accel.get_device_uuid(device)
+        with pytest.raises(RuntimeError, match="no context in this thread"):
+            accel.list_devices()
+
+    add_plugin("npu", get_device_properties=properties, get_device_name=lambda index: "Ascend910B")
+    in_threads(elsewhere, 1)
+    assert accel.audit().records[0]["device"]["uuid"] == str(identity)
+    assert accel.get_device_uuid() == accel.get_device_uuid("npu:1") == identity
+
+
+@pytest.mark.parametrize("kind", ["hpu", "neuron"])
+def test_no_child_takes_a_device_from_the_job(kind):
+    add_plugin(kind, _lazy_init=lambda: pytest.fail("started"))
+    as_a_build_for(kind)
+    with pytest.raises(accel.UnsupportedBackendError, match=r"would take the .* from the job"):
+        accel.list_devices()
 
 
 def test_a_plugin_without_devices():

@@ -62,7 +62,8 @@ def test_a_killed_build_and_an_unwritable_home(bare, tmp_path):
     wait_for(lambda: list(folder.glob("*/build.ninja")))
     process.kill()
     assert process.wait() == -signal.SIGKILL
-    assert Path(run_python(ASK, env=env).stdout.strip()).parent == folder
+    ignoring = f"import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN){ASK}"
+    assert Path(run_python(ignoring, env=env).stdout.strip()).parent == folder
     # A folder that others can write to is not trusted with code.
     folder.chmod(0o777)
     assert run_python(IS_COMPILED, env=env).stdout == "False\n"
@@ -85,6 +86,13 @@ def test_a_failing_compilers_output_is_shown(bare, tmp_path):
     failed = cli("build", env={**bare, "CXX": cxx}, status=1).stderr
     assert "\nx.h:1: error: oh no\n" in failed
     assert failed.endswith("the build failed: x.h:1: error: oh no\n")
+
+
+def test_msvc_gets_its_own_flags(bare, tmp_path):
+    cl = compiler(tmp_path, 'echo "error: got $*"; exit 1').rename(tmp_path / "cl")
+    message = cli("build", env={**bare, "CXX": cl}, status=1).stderr
+    assert "/O2 /DNDEBUG" in message
+    assert "-fvisibility" not in message
 
 
 def test_a_compiler_that_hangs_is_ended(bare, tmp_path):

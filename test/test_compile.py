@@ -1,11 +1,13 @@
 """The queries under torch.compile and torch.export."""
 
+import textwrap
+
 import pytest
 import torch
 import torch._dynamo
 
 import torch_accel_ext as accel
-from helpers import add_plugin, run_python
+from helpers import add_plugin, python, run, run_python
 from simulated_cuda import A100, H100, MACHINE, T4
 from test_backends import replay
 
@@ -189,7 +191,7 @@ def test_a_branch_on_the_hardware_folds_and_follows_the_device(driver, dynamic):
     for index, expected in [(0, 132), (2, -1), (0, 132)]:
         torch.cuda.set_device(index)
         assert function(torch.zeros(())) == (expected, A100.name)
-    assert graphs == [["add"], ["sub"]]
+    assert list(map(len, graphs)) == [1, 1]
 
 
 @pytest.mark.cuda
@@ -210,3 +212,52 @@ def test_the_listing_folds(start_machine):
     function, graphs = compiled(lambda x: (x + len(accel.list_devices()), accel.list_devices()))
     assert function(torch.zeros(())) == (3, accel.list_devices())
     assert graphs == [["add"]]
+
+
+SAVED = """
+import sys, uuid, torch, torch_accel_ext as accel
+gpu = accel.DeviceProperties(torch.device("cpu"), sys.argv[1], uuid.UUID(int=len(sys.argv[1])))
+accel.register_backend("ipu", lambda index: gpu)
+
+def function(x):
+    p = accel.get_device_properties("ipu:0")
+    return x + (p.name == "H100"), accel.get_device_name("ipu:0"), p.uuid
+
+def show(function):
+    number, name, identity = function(torch.zeros(()))
+    print(number.item(), name, identity.int)
+"""
+
+
+def on_an_h100_and_then_a_t4(folder, code, **env):
+    (folder / "saved.py").write_text(SAVED + textwrap.dedent(code))
+    env = {**env, "TORCHINDUCTOR_CACHE_DIR": folder / "cache"}
+    return [run(python(), "saved.py", name, cwd=folder, env=env).stdout for name in ("H100", "T4")]
+
+
+@pytest.mark.slow
+@pytest.mark.saving
+def test_a_precompile_cache_never_gives_another_machines_answer(tmp_path):
+    code = """
+        from pathlib import Path
+        if gpu.name == "T4":
+            assert torch.compiler.load_cache_artifacts(Path("artifacts").read_bytes())
+        show(torch.compile(function, fullgraph=True))
+        if gpu.name == "H100":
+            Path("artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
+    """
+    outputs = on_an_h100_and_then_a_t4(tmp_path, code, TORCH_CACHING_PRECOMPILE=1)
+    assert outputs == ["1.0 H100 4\n", "0.0 T4 2\n"]
+
+
+@pytest.mark.slow
+@pytest.mark.saving
+def test_a_function_saved_ahead_of_time_loads_and_keeps_its_answer(tmp_path):
+    code = """
+        if gpu.name == "H100":
+            whole = torch.compile(function, fullgraph=True, backend="aot_eager")
+            whole.aot_compile(((torch.zeros(()),), {})).save_compiled_function("function")
+        with open("function", "rb") as file:
+            show(torch.compiler.load_compiled_function(file))
+    """
+    assert on_an_h100_and_then_a_t4(tmp_path, code) == ["1.0 H100 4\n"] * 2

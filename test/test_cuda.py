@@ -1,6 +1,7 @@
 """NVIDIA GPUs, with torch's real CUDA code over the simulated driver."""
 
 import dataclasses
+import json
 import os
 import uuid
 
@@ -87,6 +88,40 @@ def test_a_driver_without_pci_addresses(monkeypatch):
     monkeypatch.setenv("SIMULATED_CUDA_FAULT", "no-pci")
     assert accel.list_devices()[0].pci_bus_id is None
     assert accel.get_device_properties().pci_bus_id is None
+
+
+def test_a_drivers_error_is_raised_and_not_kept():
+    os.environ["SIMULATED_CUDA_FAULT"] = "pci-error"
+    with pytest.raises(RuntimeError, match=r"cuDeviceGetPCIBusId failed.*CUDA error 999"):
+        accel.get_device_properties()
+    assert accel.current_device_name() == H100.name
+    del os.environ["SIMULATED_CUDA_FAULT"]
+    assert accel.get_device_properties().pci_bus_id == H100.pci
+
+
+def test_a_driver_that_knows_no_instances_never_gives_the_cards_uuid_for_one():
+    plug_in(MIG_1G, A100)
+    os.environ["SIMULATED_CUDA_FAULT"] = "old"
+    assert [device.uuid for device in accel.list_devices()] == [None, uuid.UUID(A100.uuid)]
+
+
+@pytest.mark.slow
+def test_another_vendors_cuda_without_nvidias_driver():
+    code = f"""
+        import json, types, torch, torch_accel_ext as accel
+        theirs = types.SimpleNamespace(name="MetaX C500", uuid={A100.uuid!r}, major=8, minor=0)
+        vars(torch.cuda).update(
+            is_available=lambda: True, _lazy_init=lambda: None, device_count=lambda: 1,
+            current_device=lambda: 0, get_device_properties=lambda index: theirs,
+        )
+        listed = accel.list_devices()
+        assert listed == [accel.get_device_properties()]
+        print(json.dumps(listed[0].to_dict()))
+    """
+    result = run_python(code, env={"LD_PRELOAD": None, "LD_LIBRARY_PATH": None}, cold=True)
+    assert accel.DeviceProperties.from_dict(json.loads(result.stdout)) == accel.DeviceProperties(
+        torch.device("cuda", 0), "MetaX C500", uuid.UUID(A100.uuid), capability=(8, 0)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:CUDA initialization")

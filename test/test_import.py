@@ -90,3 +90,10 @@ def test_the_stub_lists_what_the_module_has():
     stub = ast.parse(Path(accel.__file__).with_name("_C.pyi").read_text())
     listed = {node.name for node in stub.body if isinstance(node, ast.FunctionDef)}
     assert listed == {name for name in vars(accel._C) if not name.startswith("__")}
+
+
+def test_an_older_torch_is_told_the_oldest_that_works():
+    code = (
+        "import torch; torch.__version__ = '2.5.1'; del torch.accelerator; import torch_accel_ext"
+    )
+    assert "ImportError: torch_accel_ext needs torch 2.6 or" in run_python(code, status=1).stderr

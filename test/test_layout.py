@@ -71,6 +71,7 @@ def test_torchs_private_names_are_in_one_file():
         "torch.cuda._is_in_bad_fork",
         "torch.cuda._lazy_init",
         "torch._register_device_module",
+        "torch._utils._get_current_device_index",
         "torch.distributed.distributed_c10d._get_default_store",
     ],
 )

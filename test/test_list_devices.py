@@ -1,9 +1,11 @@
 """list_devices and find_device, which must leave the calling process as they found it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 import uuid
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 import torch_accel_ext as accel
-from helpers import add_plugin, in_fork, is_running, python, run, wait_for
+from helpers import add_plugin, in_fork, is_running, python, run, run_python, wait_for
 from simulated_cuda import A100, H100, MACHINE, MIG_1G, MIG_2G, T4, plug_in, starts
 
 cuda = pytest.mark.cuda
@@ -192,6 +194,15 @@ def test_find_device_takes_each_kind_of_identifier(driver):
         "gpu-7F57",
         "0000:2a:00.0",
         "00000000:2A:00.0",
+        "2a:00.0",
+        "PCI:0000:2a:00",
+        "pci@0000:2a:00.0",
+        "GPU0000:2A:00.0",
+        "7f57f032",
+        "7F57F03234AB",
+        "GPU-7f57f032-…",
+        f"\ufeff'GPU-{H100.uuid}'\r\n",
+        f"(UUID: GPU-{H100.uuid})",
     ]:
         assert accel.find_device(identifier) == torch.device("cuda", 0)
     assert accel.find_device(torch.cuda.get_device_properties(1).uuid) == torch.device("cuda", 1)
@@ -213,6 +224,63 @@ def test_find_device_errors(driver):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with pytest.raises(LookupError, match="Visible devices: none"):
         accel.find_device(H100.uuid)
+
+
+def test_find_device_on_other_vendors_and_forms_that_it_explains():
+    cpu = torch.device("cpu")
+    amd = [
+        accel.DeviceProperties(cpu, "A", None, "GPU-5ab32c7e97ef5251", "0000:02:00.0"),
+        accel.DeviceProperties(cpu, "B", None, "GPU-00b32c7e97ef5251", "0001:02:00.0"),
+    ]
+    with accel.testing.fake_devices(amd):
+        assert accel.find_device("0x5ab32c7e97ef5251").index == 0
+        assert accel.find_device("0xb32c7e97ef5251").index == 1
+        with pytest.raises(ValueError, match="ambiguous"):
+            accel.find_device("02:00.0")
+    with accel.testing.fake_devices(["Arc"], device_type="xpu"):
+        for identifier, message in [
+            (f"MIG-GPU-{H100.uuid}/1/0", "old form.*Use the form MIG-<UUID>"),
+            ("0000:29:00.0", "is a PCI address, but the backend gives none"),
+            (H100.uuid, "gives no UUID"),
+            ("0", "is an index"),
+            ("GPU-{1},GPU-2", "is a list"),
+        ]:
+            with pytest.raises(LookupError, match=message):
+                accel.find_device(identifier)
+
+
+@cuda
+def test_a_frozen_program_is_never_started_again(driver):
+    sys.frozen, sys.executable = True, "/bin/false"
+    with pytest.raises(accel.UnsupportedBackendError, match=r"no interpreter.*Start it first"):
+        accel.list_devices()
+    assert accel.current_device_name() == H100.name
+    assert names() == NAMES
+
+
+def test_a_child_never_starts_a_child(tmp_path):
+    lists_on_import = f"""
+        register()
+        open({str(tmp_path / "imports")!r}, "a").write(".")
+        import torch_accel_ext
+        torch_accel_ext.list_devices()
+    """
+    import_plugin(tmp_path, PLUGIN + textwrap.dedent(lists_on_import))
+    assert len(names()) == 2
+    assert (tmp_path / "imports").read_text() == ".."
+
+
+@cuda
+def test_from_a_zip_file_while_sigchld_is_ignored(driver, bare, tmp_path):
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", bare["PYTHONPATH"])
+    code = """
+        import signal, torch_accel_ext as accel
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        print(".zip" in accel.__file__, len(accel.list_devices()))
+        accel.testing.simulate(["A"])
+    """
+    result = run_python(code, env={**bare, "PYTHONPATH": archive}, status=1)
+    assert (result.stdout, "as in a zip file" in result.stderr) == ("True 3\n", True)
 
 
 @cuda

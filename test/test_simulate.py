@@ -21,9 +21,10 @@ def test_torch_sees_the_devices():
         torch.device("cuda", 7), "Big", uuid.UUID(int=1), total_memory=5, capability=(8, 9)
     )
     simulate(["Small", big])
-    assert torch.accelerator.current_accelerator(check_available=True) == torch.device("sim")
+    assert torch.accelerator.current_accelerator() == torch.device("sim")
+    assert torch.accelerator.is_available()
     assert torch.accelerator.device_count() == 2
-    with torch.accelerator.device_index(1):
+    with torch.sim.device(1):
         assert torch.get_device_module().get_device_name() == "Big"
         assert accel.get_device_properties().to_dict() == {**big.to_dict(), "device": "sim:1"}
         assert torch.accelerator.current_stream().device_index == 1
@@ -36,7 +37,7 @@ def test_torch_sees_the_devices():
         torch.empty(1, device="sim")
 
 
-@pytest.mark.skipif(not hasattr(torch.accelerator, "empty_cache"), reason="needs torch 2.9")
+@pytest.mark.recent
 def test_the_memory_functions_that_training_code_calls():
     simulate(["A", accel.DeviceProperties(torch.device("cpu"), "B", total_memory=2**36)])
     for api in (torch.accelerator, torch.sim):

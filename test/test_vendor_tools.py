@@ -10,8 +10,8 @@ from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
 from helpers import cli, is_running, run_python
-from simulated_cuda import A100, H100, MIG_1G, MIG_2G, plug_in
-from test_backends import VendorUuid, replay
+from simulated_cuda import A100, H100, MIG_1G, MIG_2G, ORIN, plug_in
+from test_backends import VendorUuid, as_a_build_for, replay
 from test_hardware import CURRENT_DEVICE_NAME, check
 
 pytestmark = pytest.mark.cuda
@@ -124,7 +124,7 @@ cuda:2    Tesla T4               GPU-7f5c9c30-f12f-20bf-e14e-d3c4c965af32  MISMA
         ("echo NVIDIA-SMI has failed; exit 9", "exited with status 9: NVIDIA-SMI has failed"),
         ("echo No devices were found", "unexpected: No devices were found"),
         ("true", "unexpected: nothing"),
-        (nvidia_smi(listing=INSTANCES), "unexpected: MIG 2g.20gb"),
+        (nvidia_smi("", INSTANCES), "unexpected: nothing"),
         (None, "nvidia-smi is not on PATH"),
     ],
     ids=["fails", "prose", "silent", "orphan instance", "missing"],
@@ -134,6 +134,44 @@ def test_a_bad_tool_is_never_a_pass(tool, script, message):
         tool("nvidia-smi", script)
     result = cli("verify", status=1, env={} if script else {"PATH": "/nonexistent"})
     assert (result.stdout, message in result.stderr) == ("", True)
+
+
+def test_a_jetson(tool):
+    plug_in(ORIN)
+    tool(
+        "nvidia-smi",
+        nvidia_smi(
+            f"Orin (nvgpu), {ORIN.uuid}, [N/A]\r\n", f"GPU 0: Orin (nvgpu) (UUID: {ORIN.uuid})"
+        ),
+    )
+    assert cli("verify").stderr == ""
+    assert get_gpu_name("nvidia", 0) == "Orin"
+
+
+LOST = "Unable to determine the device handle for GPU0000:2A:00.0: Unknown Error\n"
+
+
+@pytest.mark.parametrize("status", [15, 0])
+def test_a_lost_card_does_not_void_the_others(tool, status):
+    healthy = "".join(LISTING.splitlines(keepends=True)[:2])
+    tool("nvidia-smi", f"{nvidia_smi(LOST, healthy + LOST + INSTANCES)}; exit {status}")
+    result = cli("verify", "--json", env={"CUDA_VISIBLE_DEVICES": "2"})
+    assert LOST in result.stderr
+    assert LOST.strip() in json.loads(result.stdout)["complaints"][0]
+    assert "lists no such UUID" in cli("verify", status=1).stdout
+    plug_in(MIG_1G, A100)
+    with pytest.warns(RuntimeWarning) as complaints:
+        assert get_gpu_name("nvidia", 1) == A100.name
+    assert LOST.strip() in str(complaints[0].message)
+    # The instance must not be taken for a part of the T4, the last card before it.
+    with pytest.warns(RuntimeWarning), pytest.raises(LookupError):
+        get_gpu_name("nvidia", 0)
+
+
+def test_a_tool_that_prints_without_end(tool):
+    tool("nvidia-smi", "yes")
+    with pytest.raises(RuntimeError, match="nvidia-smi printed without end"):
+        get_gpu_name("nvidia", 0)
 
 
 def test_a_tool_that_hangs_is_killed_with_its_children(tool, tmp_path):
@@ -156,7 +194,7 @@ def test_xpu_smi_lists_the_card_of_a_tile(tool):
     tiles = [VendorUuid(f"8680d50b-2f00-0000-9000-00000000000{tile}") for tile in (1, 2)]
     torch.xpu.get_device_properties = lambda index: {"name": name, "uuid": tiles[index]}
     torch.xpu.is_initialized = lambda: True
-    torch._C._accelerator_getAccelerator = lambda: torch.device("xpu")  # As in an XPU build.
+    as_a_build_for("xpu")
     cards = [
         {"device_name": card, "uuid": f"00000000-0000-00{bus}-0000-002f0bd58086"}
         | {"device_id": index, "pci_bdf_address": f"0000:{bus}:00.0"}
@@ -165,6 +203,14 @@ def test_xpu_smi_lists_the_card_of_a_tile(tool):
     listing = json.dumps({"device_list": cards})
     tool("xpu-smi", f"""[ "$*" = "discovery -j" ] && echo '{listing}'""")
     assert [get_gpu_name("intel", index) for index in (0, 1)] == [name, name]
+    broken = json.dumps({"device_list": [{"device_id": 0, "uuid": None}, cards[1]]})
+    tool("xpu-smi", f"echo 'Warning: no permission'; echo '{broken}'; exit 1")
+    with pytest.warns(RuntimeWarning) as complaints:
+        assert get_gpu_name("intel", 0) == name
+    assert len(complaints) == 3
+    tool("xpu-smi", """echo '{"device_list": null}'""")
+    with pytest.raises(LookupError, match="xpu-smi lists no device"):
+        get_gpu_name("intel", 0)
     tool("xpu-smi", """echo '{"error": "Level Zero Initialization Error"}'""")
     with pytest.raises(RuntimeError, match=r"xpu-smi printed something unexpected.*Level Zero"):
         get_gpu_name("intel", 0)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from . import _releases  # noqa: F401  It goes first, to refuse a torch that is too old.
 from ._api import (
     Device,
     current_accelerator,

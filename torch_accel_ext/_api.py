@@ -92,8 +92,8 @@ def find_device(identifier: object, *, timeout: float = TIMEOUT) -> torch.device
     """Return the visible device with this identity. It is as safe as `list_devices`.
 
     Args:
-        identifier: A `uuid.UUID`, torch's own uuid object, or text in any letter case: a UUID, a
-            `vendor_id` or an unambiguous prefix of one, or a PCI address.
+        identifier: A `uuid.UUID`, torch's own uuid object, or text in any letter case: a UUID or
+            `vendor_id` or an unambiguous prefix of one, rocm-smi's unique id, or a PCI address.
         timeout: As for `list_devices`.
 
     Raises:

@@ -15,11 +15,16 @@ _MAX_TIMEOUT = 10**6
 
 
 class ChildError(RuntimeError):
-    """A program could not start, failed or took too long. `output` is what it printed."""
+    """A program could not start, failed or took too long. Only one that ended has `output`."""
 
-    def __init__(self, message: str, output: bytes = b"") -> None:
+    def __init__(self, message: str, output: bytes | None = None) -> None:
         super().__init__(message)
-        self.output = output.decode(errors="replace")
+        self.output = None if output is None else output.decode(errors="replace")
+
+
+def has_python() -> bool:
+    """In a frozen program, sys.executable would start the program itself again."""
+    return bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 def python_variables() -> dict[str, str]:
@@ -82,10 +87,12 @@ def run(
 
 
 def _end(process: Popen[bytes]) -> None:
-    if process.poll() is None:
+    if sys.platform != "win32":
         with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGTERM)
-            time.sleep(0.2)  # ninja must end its compilers, which have groups of their own.
-    with contextlib.suppress(OSError, TimeoutExpired):
-        os.killpg(process.pid, signal.SIGKILL)
-        process.communicate(timeout=5)  # A process that is stuck in a driver outlives SIGKILL.
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+                time.sleep(0.2)  # ninja must end its compilers, which have groups of their own.
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    with contextlib.suppress(TimeoutExpired):
+        process.wait(5)  # A process that is stuck in a driver outlives even that.

@@ -5,6 +5,7 @@ through a function that dynamo guards on, and the frame is compiled again when t
 """
 
 import operator
+import os
 from typing import Any
 from uuid import UUID
 
@@ -16,6 +17,7 @@ from ._backends.base import TIMEOUT
 from ._child import check_timeout
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._properties import TYPES, DeviceProperties
+from ._releases import RELEASE
 from ._torch_private import constant_when_compiled
 
 # Dynamo turns an exception in a folded call into an internal error. These are passed out as
@@ -23,11 +25,22 @@ from ._torch_private import constant_when_compiled
 _ERRORS = (NoAcceleratorError, UnsupportedBackendError, ValueError, TypeError)
 
 _registrations = 0
-# Dynamo guards on this too. It is a string because an int that changes would become symbolic.
-_epoch = ""
+# The attribute of _Held that has the epoch, a string that changes with the backends. Dynamo guards
+# on it. The attribute's name is this process's own, because torch can save compiled code with its
+# guards for other hardware. There the guard must fail, and it would read a fixed name anew.
+_epoch_key = ""
+_PROCESS = os.urandom(8).hex()
 
 
-class _Held:
+class _Holder(type):
+    def __getattr__(cls, key: str) -> UUID:
+        """For compiled code that another process saved."""
+        if not key.startswith("uuid_"):
+            raise AttributeError(key)
+        return UUID(key.removeprefix("uuid_"))
+
+
+class _Held(metaclass=_Holder):
     """Holds UUIDs and functions as attributes, for traced code to read like any other global.
 
     Dynamo cannot compare or print a UUID that a folded call returns, and torch 2.9 cannot format
@@ -36,7 +49,7 @@ class _Held:
 
 
 def _hold(key: str, value: object) -> str:
-    if not hasattr(_Held, key):
+    if key not in vars(_Held):
         setattr(_Held, key, value)
     return key
 
@@ -46,40 +59,42 @@ def invalidate(*, for_good: bool = False) -> None:
 
     Fakes count by their content, so that code compiled before or for an equal fake is reused.
     """
-    global _epoch, _registrations
+    global _epoch_key, _registrations
     _registrations += for_good
-    _epoch = repr([_registrations, *((f.type, f.selected, f.devices) for f in fake.entered)])
+    fakes = [(faked.type, faked.selected, faked.devices) for faked in fake.entered]
+    _epoch_key = f"epoch_{_PROCESS}_{os.getpid()}"
+    setattr(_Held, _epoch_key, repr((_registrations, fakes)))
 
 
 def name(device: object = None) -> str:
-    return properties(device).name
+    return properties(device, "name").name
 
 
 def uuid(device: object = None) -> UUID | None:
     return properties(device).uuid
 
 
-def properties(device: object = None) -> DeviceProperties:
+def properties(device: object = None, question: str = "properties") -> DeviceProperties:
     device = _as_constant(device)
-    reader, values = _result(_fold("properties", device, _epoch))
+    reader, values = _ask(question, device)
     if values is None:
-        return getattr(_Held, reader)(device)  # type: ignore[no-any-return]
+        return getattr(_Held, reader)(device, question == "name")  # type: ignore[no-any-return]
     if reader is not None:
         getattr(_Held, reader)()
     return _unpack(values)
 
 
 def listing(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
-    return [_unpack(values) for values in _result(_fold("listing", timeout, _epoch))]
+    return [_unpack(values) for values in _ask("listing", timeout)]
 
 
 def accelerator() -> torch.device | None:
-    type_name = _result(_fold("accelerator", None, _epoch))
+    type_name = _ask("accelerator", None)
     return None if type_name is None else torch.device(type_name)
 
 
 def is_accelerator(device: object) -> bool:
-    return bool(_result(_fold("is_accelerator", _as_constant(device), _epoch)))
+    return bool(_ask("is_accelerator", _as_constant(device)))
 
 
 def _as_constant(device: Any) -> object:
@@ -90,11 +105,20 @@ def _as_constant(device: Any) -> object:
     return device
 
 
-def _result(outcome: tuple[int | None, Any]) -> Any:
-    error, value = outcome
+def _ask(question: str, argument: object) -> Any:
+    error, value = _fold(question, argument, getattr(_Held, _epoch_key))
     if error is not None:
         raise _ERRORS[error](value)
-    return value
+    return _copy(value)
+
+
+def _copy(value: Any) -> Any:
+    """An equal constant. Code that returned the folded one itself could not be saved and loaded."""
+    if isinstance(value, tuple):
+        return tuple([_copy(item) for item in value])
+    if value is None or isinstance(value, bool):
+        return None if value is None else True if value else False  # noqa: SIM210
+    return value + ("" if isinstance(value, str) else 0)
 
 
 def _unpack(values: tuple[Any, ...]) -> DeviceProperties:
@@ -114,8 +138,8 @@ def _unpack(values: tuple[Any, ...]) -> DeviceProperties:
 def _fold(question: str, argument: Any, epoch: str) -> tuple[int | None, Any]:
     """The error's number and text, or None and the answer as plain constants."""
     try:
-        if question == "properties":
-            return None, _follow(argument)
+        if question in ("name", "properties"):
+            return None, _follow(argument, question == "name")
         if question == "listing":
             check_timeout(argument)
             return None, tuple(map(_pack, _resolve.list_without_starting(argument)))
@@ -126,22 +150,20 @@ def _fold(question: str, argument: Any, epoch: str) -> tuple[int | None, Any]:
         return next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), str(error)
 
 
-def _follow(device: object) -> tuple[str | None, tuple[Any, ...] | None]:
+def _follow(device: object, only_name: bool) -> tuple[str | None, tuple[Any, ...] | None]:
     """The function to guard on and the answer, or else a function that breaks the graph."""
-    found = _pack(_resolve.resolve(device))
+    found = _pack(_resolve.resolve(device, only_name))
     devices, index = _resolve.locate(device)
     if index is not None or devices.backend in fake.entered:  # The epoch has a fake's index.
         return None, found
     if devices.backend.dynamo_can_follow(devices.current_index):
         return _hold(f"reader_{id(devices.current_index)}", devices.current_index), found
     reason = "torch.compile cannot follow the current device of this type: pass an index"
-    return _hold("eager", torch.compiler.disable(_resolve.resolve, reason=reason)), None
+    options: dict[str, Any] = {"reason": reason} if RELEASE >= (2, 8) else {}
+    return _hold("eager", torch.compiler.disable(_resolve.resolve, **options)), None
 
 
 def _pack(found: DeviceProperties) -> tuple[Any, ...]:
     _, name, _, *rest = (getattr(found, field) for field in TYPES)
     uuid = found.uuid and _hold(f"uuid_{found.uuid.hex}", found.uuid)
     return found.device.type, found.device.index, name, uuid, *rest
-
-
-invalidate()

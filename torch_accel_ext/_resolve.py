@@ -20,6 +20,7 @@ from ._errors import NoAcceleratorError
 from ._properties import DeviceProperties
 from ._text import clean
 from ._torch_private import never_compiled
+from ._torchs_accelerator import privateuse1_name
 
 # c10 keeps an index in eight signed bits, and wraps a larger one around to a valid device.
 MAX_DEVICES = 127
@@ -47,14 +48,19 @@ class Devices:
         self.current_index = self.backend.index_reader()
         return self.current_index()
 
-    def describe(self, index: int) -> DeviceProperties:
+    def describe(self, index: int, only_name: bool = False) -> DeviceProperties:
         index = max(int(index), 0)  # A guard gives -1 where no device has been selected.
         if known := self.described.get(index):
             return known
         count = self.backend.count()
         if count is not None and index >= count:
             raise _out_of_range(index, self.backend.type, count)
-        found = self.backend.describe(index)
+        try:
+            found = self.backend.describe(index)
+        except Exception:
+            if not (name := only_name and self.backend.name_alone(index)):
+                raise
+            return DeviceProperties(self.backend.device(index), name)  # Thinned, so not kept.
         found = _finish(self.backend, index, found, self.backend.name_from_guard(index))
         return self.described.setdefault(index, found)
 
@@ -69,12 +75,21 @@ def forget() -> None:
 
 
 @never_compiled
-def resolve(device: object = None) -> DeviceProperties:
-    """Answer a query. With or without the extension, every answer comes from here."""
+def resolve(device: object = None, only_name: bool = False) -> DeviceProperties:
+    """Answer a query. With or without the extension, every answer comes from here.
+
+    With `only_name`, an error of the vendor's that spares the name is not raised.
+    """
     devices, index = locate(device)
     if index is None:
         index = devices.current_index()
-    return devices.describe(index)
+    return devices.describe(index, only_name)
+
+
+def is_kept(found: DeviceProperties) -> bool:
+    """Whether an answer is whole and still valid, so that a memo may keep it too."""
+    devices = _cache.get(torch.device(found.device.type))
+    return devices is not None and devices.described.get(found.device.index or 0) is found
 
 
 def locate(device: object) -> tuple[Devices, int | None]:
@@ -137,7 +152,7 @@ def context_managers() -> list[tuple[Any, Any]]:
     """torch's classes that select a device, each with its device type or None for any."""
     classes = [(getattr(torch.accelerator, "device_index", None), None)] + [
         (getattr(getattr(torch, name, None), "device", None), name)
-        for name in ("cuda", "xpu", "mtia", _backends.privateuse1_name())
+        for name in ("cuda", "xpu", "mtia", privateuse1_name())
     ]
     return [(kind, name) for kind, name in classes if isinstance(kind, type)]
 
@@ -160,7 +175,7 @@ def is_accelerator(device: object) -> bool:
         return False
     if device_type.type == "xla":
         return device_type == accelerator()
-    return device_type.type in (*_ACCELERATOR_TYPES, _backends.privateuse1_name())
+    return device_type.type in (*_ACCELERATOR_TYPES, privateuse1_name())
 
 
 def list_without_starting(timeout: float) -> list[DeviceProperties]:

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ._releases import RELEASE
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -24,6 +26,8 @@ def never_compiled(function: _Function) -> _Function:
     """Keep dynamo from compiling the function, or its callees, when it runs after a graph break."""
     with contextlib.suppress(AttributeError):
         frames = torch._C._dynamo.eval_frame
+        if RELEASE < (2, 7):
+            vars(frames)["skip_code"](function.__code__)  # It has no way to skip the callees.
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
@@ -60,7 +64,12 @@ def binding_behind(function: _Function) -> _Function:
 
 def cuda_runtime_count() -> int:
     """The public function may parse the visibility variables itself, and get them wrong."""
-    return int(getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)())
+    return int(getattr(torch._C, "_cuda_getDeviceCount", int)() or torch.cuda.device_count())
+
+
+def current_device_through_torch() -> int:
+    """A plug-in's `current_device()`, for one that answers only to a caller inside torch."""
+    return int(torch._utils._get_current_device_index())
 
 
 def is_built(device_module: object) -> bool:

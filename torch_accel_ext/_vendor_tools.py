@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from typing import NamedTuple
 from uuid import UUID
 
@@ -14,9 +15,11 @@ from ._text import shorten
 TOOLS = {"nvidia": "nvidia-smi", "intel": "xpu-smi"}
 TIMEOUT = 30.0
 
+_MOST_COMPLAINTS = 16
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_CSV_ROW = re.compile(rf"(.+), (GPU-{_UUID}), (\S+)")
-_CARD_LINE = re.compile(rf"GPU \d+: .+ \(UUID: (GPU-{_UUID})\)")
+# A Jetson prints its UUID without the prefix.
+_CSV_ROW = re.compile(rf"(.+), (?:GPU-)?({_UUID}), (.+)")
+_CARD_LINE = re.compile(rf"GPU \d+: (.+) \(UUID: (?:GPU-)?({_UUID})\)")
 _MIG_LINE = re.compile(rf"MIG (\S+) +Device +\d+: \(UUID: (MIG-{_UUID})\)")
 
 
@@ -33,7 +36,8 @@ def get_gpu_name(vendor: str, device_id: int, *, timeout: float = TIMEOUT) -> st
 
     The device is found by its UUID, since the tools number cards in their own order and ignore
     variables such as `CUDA_VISIBLE_DEVICES`. A MIG instance is named as CUDA names it: the card's
-    name, "MIG" and the profile.
+    name, "MIG" and the profile. If the tool lists some cards and complains too, each complaint
+    becomes a RuntimeWarning.
 
     Args:
         vendor: "nvidia" for nvidia-smi or "intel" for xpu-smi.
@@ -41,14 +45,16 @@ def get_gpu_name(vendor: str, device_id: int, *, timeout: float = TIMEOUT) -> st
         timeout: How many seconds the tool may take.
 
     Raises:
-        RuntimeError: The tool is missing, fails, hangs or prints something unexpected.
+        RuntimeError: The tool is missing or hangs, or it complains and lists no card.
         LookupError: The tool does not list the device.
     """
     if vendor not in list(TOOLS):
         raise ValueError(f"vendor must be one of {list(TOOLS)}, not {vendor!r}")
     if isinstance(device_id, bool) or not isinstance(device_id, int):
         raise TypeError(f"device_id must be an int, not {device_id!r}")
-    entries = ask_tool(vendor, timeout)
+    entries, complaints = ask_tool(vendor, timeout)
+    for complaint in complaints:
+        warnings.warn(complaint, RuntimeWarning, stacklevel=2)
     devices = [device for device in list_devices() if vendor_of(device) == vendor]
     if not 0 <= device_id < len(devices):
         raise ValueError(f"there is no {vendor} device {device_id}: torch sees {len(devices)}")
@@ -59,7 +65,8 @@ def get_gpu_name(vendor: str, device_id: int, *, timeout: float = TIMEOUT) -> st
 
 def vendor_of(device: DeviceProperties) -> str | None:
     """The vendor whose tool knows this device, if it is one of `TOOLS`."""
-    vendor = _backends.built_in(device.device).vendor
+    # A registered backend may give the vendor's id without naming the vendor.
+    vendor = device.vendor or (device.vendor_id and _backends.built_in(device.device).vendor)
     return vendor if vendor in TOOLS else None
 
 
@@ -71,53 +78,84 @@ def entry_for(device: DeviceProperties, entries: list[Entry]) -> Entry | None:
     return next((e for identity in wanted for e in entries if e.vendor_id == identity), None)
 
 
-def ask_tool(vendor: str, timeout: float) -> list[Entry]:
+def ask_tool(vendor: str, timeout: float) -> tuple[list[Entry], list[str]]:
+    """The devices that the tool lists, and its complaints. One bad card does not void the rest."""
     _child.check_timeout(timeout)
-    return _ask_nvidia_smi(timeout) if vendor == "nvidia" else _ask_xpu_smi(timeout)
+    tool = _Tool(TOOLS[vendor], timeout)
+    entries = _ask_nvidia_smi(tool) if vendor == "nvidia" else _ask_xpu_smi(tool)
+    if tool.complaints and not entries:
+        raise RuntimeError(tool.complaints[0])
+    return entries, list(dict.fromkeys(tool.complaints))[:_MOST_COMPLAINTS]
 
 
-def _run(tool: str, arguments: list[str], timeout: float) -> str:
-    if (path := shutil.which(tool)) is None:
-        raise RuntimeError(f"{tool} is not on PATH")
-    return _child.run(tool, [path, *arguments], timeout).decode(errors="replace")
+class _Tool:
+    def __init__(self, name: str, timeout: float) -> None:
+        self._name, self._timeout = name, timeout
+        self.complaints: list[str] = []
+
+    def run(self, *arguments: str) -> str:
+        if (path := shutil.which(self._name)) is None:
+            raise RuntimeError(f"{self._name} is not on PATH")
+        try:
+            return _child.run(self._name, [path, *arguments], self._timeout).decode(
+                errors="replace"
+            )
+        except _child.ChildError as error:
+            if error.output is None:
+                raise
+            self.complaints.append(str(error))
+            return error.output
+
+    def lines(self, *arguments: str) -> list[str]:
+        return [line.strip() for line in self.run(*arguments).split("\n") if line.strip()] or [""]
+
+    def note_unexpected(self, output: object) -> None:
+        gist = shorten(output, 200) or "nothing"
+        self.complaints.append(f"{self._name} printed something unexpected: {gist}")
 
 
-def _unexpected(tool: str, output: str) -> RuntimeError:
-    return RuntimeError(f"{tool} printed something unexpected: {shorten(output, 200) or 'nothing'}")
+def _nvidia_card(name: str, uuid: str, address: str = "") -> Entry:
+    name = name.strip().removesuffix(" (nvgpu)")  # The driver's name, which CUDA leaves out.
+    return Entry(name, f"GPU-{uuid}", canonical_pci_address(address))
 
 
-def _ask_nvidia_smi(timeout: float) -> list[Entry]:
-    def lines(*arguments: str) -> list[str]:
-        output = _run("nvidia-smi", list(arguments), timeout)
-        return [line.strip() for line in output.split("\n") if line.strip()] or [""]
-
+def _ask_nvidia_smi(tool: _Tool) -> list[Entry]:
     entries = {}
-    for line in lines("--query-gpu=name,uuid,pci.bus_id", "--format=csv,noheader"):
-        if not (row := _CSV_ROW.fullmatch(line)):
-            raise _unexpected("nvidia-smi", line)
-        entries[row[2]] = Entry(row[1].strip(), row[2], canonical_pci_address(row[3]))
-    # Only this listing has the MIG instances, each under its card.
+    for line in tool.lines("--query-gpu=name,uuid,pci.bus_id", "--format=csv,noheader"):
+        if row := _CSV_ROW.fullmatch(line):
+            entries[row[2]] = _nvidia_card(*row.groups())
+        else:
+            tool.note_unexpected(line)
+    # Only this listing has the MIG instances, each under its card. It also survives a lost card.
     card = None
-    for line in lines("-L"):
-        if (row := _CARD_LINE.fullmatch(line)) and row[1] in entries:
-            card = entries[row[1]]
+    for line in tool.lines("-L"):
+        if row := _CARD_LINE.fullmatch(line):
+            card = entries.setdefault(row[2], _nvidia_card(*row.groups()))
         elif (row := _MIG_LINE.fullmatch(line)) and card:
             entries[row[2]] = Entry(f"{card.name} MIG {row[1]}", row[2], card.pci_bus_id)
         else:
-            raise _unexpected("nvidia-smi", line)
+            tool.note_unexpected(line)
+            if not line.startswith("MIG "):
+                card = None  # The instances that follow may be another card's.
     return list(entries.values())
 
 
-def _ask_xpu_smi(timeout: float) -> list[Entry]:
-    output = _run("xpu-smi", ["discovery", "-j"], timeout)
+def _ask_xpu_smi(tool: _Tool) -> list[Entry]:
+    output = tool.run("discovery", "-j").strip()
+    start = max(output.find("{"), 0)
     try:
-        return [
-            Entry(
-                entry["device_name"].strip(),
-                str(UUID(entry["uuid"])),
-                canonical_pci_address(entry["pci_bdf_address"]),
-            )
-            for entry in json.loads(output)["device_list"]
-        ]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise _unexpected("xpu-smi", output.strip()) from None
+        document, end = json.JSONDecoder().raw_decode(output, start)
+        listed = list(document["device_list"] or ())
+    except (ValueError, TypeError, KeyError, RecursionError):
+        tool.note_unexpected(output)
+        return []
+    if around := (output[:start] + output[end:]).strip():
+        tool.note_unexpected(around)
+    entries = []
+    for entry in listed:
+        try:
+            address = canonical_pci_address(entry.get("pci_bdf_address") or "")
+            entries.append(Entry(entry["device_name"].strip(), str(UUID(entry["uuid"])), address))
+        except (ValueError, TypeError, KeyError, AttributeError):
+            tool.note_unexpected(json.dumps(entry))
+    return entries

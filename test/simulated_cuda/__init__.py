@@ -4,7 +4,7 @@ The driver reads three variables when it starts:
 
 SIMULATED_CUDA_GPUS   the machine's cards, as `variables` writes them
 SIMULATED_CUDA_LOG    a file that gets the process id of each start
-SIMULATED_CUDA_FAULT  hang, slow, crash, noise, no-pci, or an error code for cuInit
+SIMULATED_CUDA_FAULT  hang, slow, crash, noise, no-pci, pci-error, old, or an error code for cuInit
 """
 
 import ctypes
@@ -116,6 +116,14 @@ def library() -> Path:
                 subprocess.run([*compiler, soname, *inputs, "-o", output], check=True)
             nvml.replace(folder / nvml.name)
             built.replace(target)
+    return target
+
+
+def compile_as(target: Path, *command: str) -> Path:
+    """The driver under another name, or for another system."""
+    includes = [f"-isystem{path}" for path in include_dirs()]
+    source = Path(__file__).with_name("driver.cpp")
+    subprocess.run([*command, "-std=c++17", "-shared", *includes, source, "-o", target], check=True)
     return target
 
 

@@ -7,8 +7,10 @@
 // __init__.py describes the environment variables that configure it.
 
 #include <cuda_runtime_api.h>
-#include <dlfcn.h>
 #include <unistd.h>
+#ifndef _WIN32
+#include <dlfcn.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -144,7 +146,9 @@ int start() {
   }
   if (!started && !forked) {
     std::call_once(once, [] {
+#ifndef _WIN32
       pthread_atfork(nullptr, nullptr, [] { forked = true; });
+#endif
       std::ofstream(env("SIMULATED_CUDA_LOG"), std::ios::app)
           << getpid() << '\n';
       misbehave(env("SIMULATED_CUDA_FAULT"));
@@ -234,6 +238,9 @@ int cuDeviceGetUuid(char* uuid, int device) {
   return withGpu(device, [&](auto& gpu) { writeUuid(gpu.card, uuid); });
 }
 int cuDeviceGetUuid_v2(char* uuid, int device) {
+  if (env("SIMULATED_CUDA_FAULT") == "old") {
+    return kNotSupported;
+  }
   return withGpu(device, [&](auto& gpu) {
     writeUuid(gpu.instance.empty() ? gpu.card : gpu.instance, uuid);
   });
@@ -241,6 +248,9 @@ int cuDeviceGetUuid_v2(char* uuid, int device) {
 int cuDeviceGetPCIBusId(char* address, int size, int device) {
   if (env("SIMULATED_CUDA_FAULT") == "no-pci") {
     return kNotSupported;
+  }
+  if (env("SIMULATED_CUDA_FAULT") == "pci-error") {
+    return 999;
   }
   return withGpu(device, [&](auto& gpu) {
     std::snprintf(address, size, "%s", gpu.pci.c_str());
@@ -327,6 +337,7 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "simulated failure";
   }
 }
+#ifndef _WIN32
 cudaError_t cudaGetDriverEntryPointByVersion(
     const char* symbol,
     void** function,
@@ -347,6 +358,7 @@ cudaError_t cudaGetDriverEntryPoint(
     cudaDriverEntryPointQueryResult* result) {
   return cudaGetDriverEntryPointByVersion(symbol, function, 0, flags, result);
 }
+#endif
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* out) {
   *out = cudaStreamCaptureStatusNone;
   return cudaSuccess;

@@ -18,6 +18,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -186,8 +187,9 @@ class Exchange:
 
 def _process_start() -> float:
     """When this process began, as `time.time` counts. Never earlier than it really did."""
-    with contextlib.suppress(OSError, AttributeError):
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) + 1
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-        return time.time() - age
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) + 1
+            age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+            return time.time() - age
     return _IMPORTED_AT

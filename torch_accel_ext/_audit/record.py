@@ -12,7 +12,7 @@ import torch
 
 from .. import _resolve
 from .._api import Device
-from .._backends import BUILT_IN
+from .._backends import BUILT_IN, VISIBILITY_VARIABLES
 from .._errors import DriverError, NoAcceleratorError
 from .._properties import DeviceProperties
 from .._text import shorten
@@ -59,7 +59,6 @@ def describe_rank(rank: int, device: Device, deadline: Deadline) -> Record:
         message = shorten(error, 500)
     except Exception as error:
         status, message = "failed", shorten(f"{type(error).__name__}: {error}", 500)
-    variables = sorted(name for kind in BUILT_IN for name in kind.visibility_variables)
     return {
         "rank": rank,
         "local_rank": local_rank(),
@@ -71,7 +70,7 @@ def describe_rank(rank: int, device: Device, deadline: Deadline) -> Record:
         "device_passed": device is not None,
         "torch_version": str(torch.__version__),
         "runtime_version": ", ".join(filter(None, (k.runtime_version() for k in BUILT_IN))) or None,
-        "masks": {name: os.environ[name] for name in variables if name in os.environ},
+        "masks": {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ},
     }
 
 
@@ -86,7 +85,12 @@ def _ask_in_time(device: Device, deadline: Deadline) -> DeviceProperties:
         # A plug-in may set up the thread that starts it. An error that matters recurs below.
         with contextlib.suppress(Exception):
             devices.backend.start()
-    return call_in_time(lambda: devices.describe(index), deadline.cutoff - time.monotonic())
+    try:
+        return call_in_time(lambda: devices.describe(index), deadline.cutoff - time.monotonic())
+    except TimeoutError:
+        raise
+    except Exception:
+        return devices.describe(index)  # Some plug-ins answer only in the thread that started them.
 
 
 def decode(rank: int, raw: bytes) -> Record | None:

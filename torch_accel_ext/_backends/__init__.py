@@ -2,6 +2,7 @@
 
 import torch
 
+from .._torchs_accelerator import privateuse1_name, torchs_accelerator
 from . import fake, xla
 from .base import TIMEOUT, Backend
 from .cpu import CpuBackend
@@ -15,13 +16,14 @@ from .xpu import XpuBackend
 # The first that serves a type and fits this build of torch answers for it.
 BUILT_IN: tuple[type[Backend], ...] = (
     CpuBackend,
-    CudaBackend,
     RocmBackend,
+    CudaBackend,
     MpsBackend,
     XpuBackend,
     xla.XlaBackend,
     ModuleBackend,
 )
+VISIBILITY_VARIABLES = sorted(name for kind in BUILT_IN for name in kind.visibility_variables)
 
 
 def built_in(device_type: torch.device) -> Backend:
@@ -45,20 +47,16 @@ def find(device_type: torch.device) -> Backend | None:
 def present_types() -> list[str]:
     candidates = {*(torch.device(kind.serves) for kind in BUILT_IN if kind.serves), *registrations}
     candidates.update(torch.device(faked.type) for faked in fake.entered)
-    if own := torch.accelerator.current_accelerator():
+    if own := torchs_accelerator():
         candidates.add(own)
     return sorted(device_type.type for device_type in candidates if find(device_type))
-
-
-def privateuse1_name() -> str:
-    return torch.device("privateuseone").type
 
 
 def accelerator() -> torch.device | None:
     """Torch's accelerator, or XLA where that ranks higher. Starts no runtime."""
     if faked := fake.innermost():
         return torch.device(faked.type)
-    own = torch.accelerator.current_accelerator()
+    own = torchs_accelerator()
     plugin = xla.plugin()
     if plugin is None or (own and own.type in (privateuse1_name(), "mtia", "xla")):
         return own

@@ -9,6 +9,7 @@ import torch
 
 from .._errors import UnsupportedBackendError
 from .._properties import DeviceProperties
+from .._releases import RELEASE
 
 # How many seconds a child process may take to list the devices, unless the caller says.
 TIMEOUT = 60.0
@@ -62,8 +63,9 @@ class Backend:
 
     def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
         """Whether compiled code that calls `reader` is compiled again when the answer changes."""
-        followed = only_device, torch.accelerator.current_device_index
-        return self.dynamo_guards_on_current_device or reader in followed
+        if reader is torch.accelerator.current_device_index:
+            return RELEASE >= (2, 9)
+        return reader is only_device or self.dynamo_guards_on_current_device
 
     def count(self) -> int | None:
         """The number of devices, if known. May start the runtime."""
@@ -72,6 +74,10 @@ class Backend:
     def describe(self, index: int) -> DeviceProperties:
         """Called after `count`, with an index below it. The name may be untidy or empty."""
         raise self.unsupported(f"cannot name device {index}")
+
+    def name_alone(self, index: int) -> str:
+        """The name by another way, if there is one. Called after `describe` has raised."""
+        return ""
 
     def name_from_guard(self, index: int) -> bytes:
         """The name that c10's guard gives on a patched torch. Called after `describe`."""

@@ -10,26 +10,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _child
+from .base import Backend
 from .libcuda import ANSWER_MARK, LIFETIME_VARIABLE
 
 _ANSWER = re.compile(rb"^%s(.*)\n" % ANSWER_MARK.encode(), re.MULTILINE)
 
 
+def is_this_one() -> bool:
+    """A child answers in its own process, and never starts another."""
+    return LIFETIME_VARIABLE in os.environ
+
+
 def ask(
-    label: str, arguments: Sequence[str], timeout: float, env: Mapping[str, str] | None = None
+    backend: Backend, arguments: Sequence[str], timeout: float, env: Mapping[str, str] | None = None
 ) -> Any:
     """What `python *arguments` passes to `answer`. Asked once for each environment."""
+    if is_this_one() or not _child.has_python():
+        raise backend.must_start_here("this program has no interpreter to run as a child process")
     environment = {**os.environ, **(env or {})}
     known = _slot(tuple(arguments), frozenset(environment.items()))
     if not known:
         output = _child.run(
-            f"the child process that lists {label!r} devices",
+            f"the child process that lists {backend.type!r} devices",
             [sys.executable, *arguments],
             timeout,
             {**environment, LIFETIME_VARIABLE: str(math.ceil(timeout) + 1)},
             is_complete=_ANSWER.search,
         )
-        known.append(ast.literal_eval(_ANSWER.findall(output)[0].decode()))
+        known.append(ast.literal_eval(_ANSWER.findall(output)[0].decode().strip()))
     return known[0]
 
 

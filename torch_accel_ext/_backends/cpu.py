@@ -4,12 +4,16 @@ import contextlib
 import os
 import platform
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import torch
 
+from .. import _child
 from .._properties import DeviceProperties
-from .base import Backend
+from .._text import clean
+from .base import TIMEOUT, Backend
 
 
 class CpuBackend(Backend):
@@ -22,12 +26,21 @@ class CpuBackend(Backend):
         return torch.device("cpu")
 
     def describe(self, index: int) -> DeviceProperties:
+        memory = None
+        if sys.platform != "win32":
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return DeviceProperties(
             device=self.device(index),
             name=_model_name(),
-            total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            total_memory=memory,
             architecture=platform.machine() or None,
         )
+
+
+def name_from_sysctl() -> str:
+    """The chip's name on macOS."""
+    command = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return clean(_child.run("sysctl", command, TIMEOUT))
 
 
 def _model_name() -> str:
@@ -35,6 +48,9 @@ def _model_name() -> str:
         text = Path("/proc/cpuinfo").read_text("utf-8", errors="replace")
         if match := re.search(r"^model name[ \t]*:(.*)", text, re.MULTILINE):
             return match[1]
-    # macOS and most Arm kernels have no such line. Newer versions of torch know the name there.
-    get_capabilities = getattr(torch.cpu, "get_capabilities", None)
-    return str(get_capabilities().get("cpu_name", "")) if get_capabilities else ""
+    # Only Linux has that file, and most Arm kernels lack the line. Recent torch knows the name.
+    if hasattr(torch.cpu, "get_capabilities") and (
+        name := torch.cpu.get_capabilities().get("cpu_name")
+    ):
+        return str(name)
+    return name_from_sysctl() if platform.system() == "Darwin" else platform.processor()

@@ -1,60 +1,67 @@
-"""NVIDIA GPUs, from the driver."""
+"""NVIDIA GPUs, from the driver. Where that is not what torch runs on, torch answers alone."""
 
+import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable
+from typing import Any
 from uuid import UUID
 
 import torch
 
 from .. import _torch_private
-from .._errors import DriverError, NoAcceleratorError
+from .._errors import DriverError, NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties, canonical_pci_address
 from .._text import clean
 from . import child, libcuda
 from .base import TIMEOUT, only_device
-from .module import ModuleBackend, read_uuid
+from .module import read_uuid
+from .torch_cuda import TorchCudaBackend
 
-_CHILD = "-S", libcuda.__file__
+# Imported and not run as a script, because it may be in a zip file.
+_CHILD = "import sys; sys.path[0] = sys.argv[1]; import libcuda; libcuda.answer(libcuda.{})"
 
 
-class CudaBackend(ModuleBackend):
-    serves = "cuda"
+class CudaBackend(TorchCudaBackend):
     vendor = "nvidia"
     runtime = "cuda"
     visibility_variables = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
     global_id = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
     partition_prefix = "MIG-"
-    dynamo_guards_on_current_device = True
-
-    @classmethod
-    def fits_this_build(cls) -> bool:
-        return not torch.version.hip
 
     def start_driver(self, timeout: float) -> None:
         if not self.was_forked_while_starting():
             self._driver_status(timeout)
 
-    def _driver_status(self, timeout: float = TIMEOUT) -> int:
-        """What cuInit says: here if that is safe, and otherwise in a new process."""
-        if libcuda.parent_may_have_started():
-            return int(child.ask(self.type, _CHILD, timeout)["status"])
-        return libcuda.start()
+    def _driver_status(self, timeout: float = TIMEOUT) -> int | None:
+        """What cuInit says: here if that is safe, and otherwise in a child if there can be one."""
+        if not libcuda.parent_may_have_started():
+            return libcuda.start()
+        with contextlib.suppress(UnsupportedBackendError):
+            return int(self._ask_child("start", timeout))
+        return None
+
+    def _ask_child(self, function: str, timeout: float) -> Any:
+        folder = os.path.dirname(libcuda.__file__)
+        return child.ask(self, ["-S", "-c", _CHILD.format(function), folder], timeout)
 
     def _is_available(self) -> bool:
         # torch would call cuInit too, unless it was torch that called it in the parent.
         is_risky = libcuda.parent_may_have_started() and not _torch_private.is_in_bad_fork(
             self.module
         )
-        if is_risky and self._driver_status() not in (0, libcuda.NO_DRIVER):
+        if is_risky and self._driver_status() not in (0, libcuda.NO_DRIVER, None):
             return False
         return super()._is_available()
 
     def why_empty(self) -> RuntimeError:
         but = "torch was built with CUDA, but"
         status = self._driver_status()
+        if status is None:
+            return super().why_empty()
         if status == libcuda.NO_DRIVER:
-            return NoAcceleratorError(f"{but} there is no NVIDIA driver (libcuda.so.1)")
+            return NoAcceleratorError(f"{but} there is no NVIDIA driver ({libcuda.LIBRARY})")
         if status == libcuda.NO_DEVICE:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             hint = "" if visible is None else f" (it is now CUDA_VISIBLE_DEVICES={visible!r})"
@@ -77,33 +84,44 @@ class CudaBackend(ModuleBackend):
                 raise
 
     def index_reader(self) -> Callable[[], int]:
-        return super().index_reader() if torch.cuda.is_initialized() else only_device
-
-    def _count(self) -> int:
-        return _torch_private.cuda_runtime_count()
+        is_half_started = not torch.cuda.is_initialized() and libcuda.count_if_started()
+        return only_device if is_half_started else super().index_reader()
 
     def describe(self, index: int) -> DeviceProperties:
-        return self._properties(index, libcuda.describe(index))
+        if libcuda.count_if_started() == self._count():
+            return self._properties(index, libcuda.describe(index))
+        return dataclasses.replace(super().describe(index), vendor=None)
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
-        return [self._properties(*pair) for pair in enumerate(self._devices(timeout))]
-
-    def count_without_starting(self, timeout: float) -> int:
-        return len(self._devices(timeout))
+        devices = self._devices(timeout)
+        if devices is not None:
+            return [self._properties(*pair) for pair in enumerate(devices)]
+        # NVIDIA's runtime has nothing to start without a driver, so spare the slow child.
+        if libcuda.runtime_lacks_a_driver():
+            return self.describe_all()
+        return super().list_without_starting(timeout)
 
     def card_uuids(self, timeout: float) -> list[UUID]:
-        return [UUID(bytes=device.card_uuid) for device in self._devices(timeout)]
+        return [UUID(bytes=device.card_uuid) for device in self._devices(timeout) or ()]
 
-    def _devices(self, timeout: float) -> list[libcuda.Device]:
+    def _devices(self, timeout: float) -> list[libcuda.Device] | None:
+        """None if NVIDIA's driver cannot be what torch runs on."""
         # torch.cuda.is_available() starts the driver without torch noting it, so ask the driver.
         count = None if self.was_forked_while_starting() else libcuda.count_if_started()
-        if count is None:
-            return [libcuda.Device(*row) for row in child.ask(self.type, _CHILD, timeout)["rows"]]
-        return [libcuda.describe(index) for index in range(count)]
+        if count is not None:
+            return [libcuda.describe(index) for index in range(count)]
+        if self.has_started():
+            return None
+        report = libcuda.report() if child.is_this_one() else self._ask_child("report", timeout)
+        if report["status"] == libcuda.NO_DRIVER:
+            return None
+        return [libcuda.Device(*row) for row in report["rows"]]
 
     def _properties(self, index: int, found: libcuda.Device) -> DeviceProperties:
         uuid = read_uuid(found.uuid)
         prefix = "MIG" if found.uuid != found.card_uuid or b" MIG " in found.name else "GPU"
+        if prefix == "MIG" and not found.knows_instances:
+            uuid = None  # It would be the card's.
         return DeviceProperties(
             device=self.device(index),
             name=clean(found.name),

@@ -12,7 +12,9 @@ import torch
 from .. import _child, _native, _torch_private
 from .._errors import NoAcceleratorError
 from .._properties import TYPES, DeviceProperties, canonical_pci_address, fits
+from .._releases import RELEASE
 from .._text import clean
+from .._torchs_accelerator import torchs_accelerator
 from . import child
 from .base import Backend, only_device
 
@@ -20,6 +22,8 @@ from .base import Backend, only_device
 _started_by: dict[str, int] = {}
 # A type and a process for each thread that is starting a backend.
 _starting: list[tuple[str, int]] = []
+# Devices that belong to one process at a time, from the start of its runtime.
+_EXCLUSIVE = {"tpu": "TPU", "hpu": "Gaudi card", "neuron": "Neuron cores"}
 
 
 class ModuleBackend(Backend):
@@ -41,8 +45,14 @@ class ModuleBackend(Backend):
     def _call(self, function: str, default: Any = None) -> Any:
         return getattr(self.module, function, lambda: default)()
 
+    def _call_through_torch(self, function: str, default: Any = None) -> Any:
+        """torch_tpu refuses other callers. torch 2.6 would ask the guard, which may be missing."""
+        if RELEASE >= (2, 7) and hasattr(self.module, function) and self._is_torchs_accelerator():
+            return getattr(torch.accelerator, function)()
+        return self._call(function, default)
+
     def _is_torchs_accelerator(self) -> bool:
-        return torch.accelerator.current_accelerator() == torch.device(self.type)
+        return torchs_accelerator() == torch.device(self.type)
 
     def is_present(self) -> bool:
         return self._is_torchs_accelerator() or (
@@ -50,7 +60,7 @@ class ModuleBackend(Backend):
         )
 
     def _is_available(self) -> bool:
-        return bool(self._call("is_available", True))
+        return bool(self._call_through_torch("is_available", True))
 
     def why_empty(self) -> RuntimeError:
         return NoAcceleratorError(f"the {self.type!r} backend has no driver or no visible device")
@@ -92,11 +102,13 @@ class ModuleBackend(Backend):
             with contextlib.suppress(RuntimeError, ImportError):  # It has no guard, or no module.
                 torch.accelerator.current_device_index()
                 return torch.accelerator.current_device_index
+            if self.type == "tpu" and hasattr(self.module, "current_device"):
+                return _torch_private.current_device_through_torch
         return getattr(self.module, "current_device", only_device)
 
     def _count(self) -> int | None:
         if hasattr(self.module, "device_count"):
-            return int(self.module.device_count())
+            return int(self._call_through_torch("device_count"))
         extension = _native.extension
         return extension.guard_device_count(torch.device(self.type)) if extension else None
 
@@ -110,24 +122,23 @@ class ModuleBackend(Backend):
     def name_from_guard(self, index: int) -> bytes:
         return _native.extension.guard_device_name(self.device(index)) if _native.extension else b""
 
+    def name_alone(self, index: int) -> str:
+        return clean(getattr(self.module, "get_device_name", lambda _: "")(index) or "")
+
     def describe(self, index: int) -> DeviceProperties:
-        get_name = getattr(self.module, "get_device_name", None)
-        found = None
-        if hasattr(self.module, "get_device_properties"):
-            try:
-                found = self.module.get_device_properties(index)
-            except Exception:
-                # torch_tpu raises on a chip that it can still name.
-                if get_name is None:
-                    raise
+        try:
+            found = getattr(self.module, "get_device_properties", lambda _: None)(index)
+        except Exception:
+            # torch_tpu always raises for a chip whose memory it does not know. It has no UUIDs.
+            if self.type != "tpu" or not self.name_alone(index):
+                raise
+            found = None
         if isinstance(found, DeviceProperties):
             return found
         name = clean(field(found, "name", str) or field(found, "name", bytes) or "")
-        if not name and get_name:
-            name = clean(get_name(index) or "")
         return DeviceProperties(
             device=self.device(index),
-            name=name,
+            name=name or self.name_alone(index),
             uuid=read_uuid(field(found, "uuid", object)),
             pci_bus_id=canonical_pci_address(field(found, "pci_bus_id", str) or ""),
             total_memory=field(found, "total_memory", int) or None,
@@ -152,23 +163,29 @@ class ModuleBackend(Backend):
         except NoAcceleratorError:
             return []
 
+    def has_started(self) -> bool:
+        return _started_by.get(self.type) == os.getpid() or bool(self._call("is_initialized"))
+
     def needs_start(self) -> bool:
         """Whether there is any sign of a runtime that a query would start."""
         can_start = _torch_private.initializer(self.module) is not None
-        return can_start or self.type == "tpu" or hasattr(self.module, "is_initialized")
+        return can_start or self.type in _EXCLUSIVE or hasattr(self.module, "is_initialized")
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
-        has_started = _started_by.get(self.type) == os.getpid() or self._call("is_initialized")
-        if has_started or not self.needs_start():
+        if self.has_started() or not self.needs_start():
             return self.describe_all()
-        if self.type == "tpu":
-            raise self.must_start_here("a child process would take the TPU from the job")
+        if self.type in _EXCLUSIVE:
+            raise self.must_start_here(
+                f"a child process would take the {_EXCLUSIVE[self.type]} from the job"
+            )
+        if child.is_this_one():
+            return self.describe_all()
         # The "module" may also be a class or an instance.
         source = getattr(self.module, "__module__", None) or self.module.__name__
         if source == "__main__" or getattr(sys.modules.get(source), "__spec__", None) is None:
             raise self.must_start_here("a child process cannot import their device module")
         arguments = ["-m", f"{__package__}.module_child", self.type, source]
-        records = child.ask(self.type, arguments, timeout, _child.python_variables())
+        records = child.ask(self, arguments, timeout, _child.python_variables())
         if records is None:
             raise self.must_start_here(f"importing {source!r} does not set them up in a child")
         return [DeviceProperties.from_dict(record) for record in records]
@@ -184,9 +201,11 @@ def field(properties: object, name: str, expected: type) -> Any:
 
 
 def read_uuid(value: object) -> UUID | None:
-    """A UUID from bytes or from anything that prints as one. All zeros mean none."""
+    """A UUID from bytes or from anything that prints as one. A filler is none."""
     try:
         found = UUID(bytes=value) if isinstance(value, bytes) else UUID(str(value).strip())
     except ValueError:
         return None
-    return found if found.int else None
+    # One repeated byte, or a few letters such as ROCm's "XX".
+    is_filler = len(set(found.bytes)) == 1 or found.bytes.rstrip(b"\0 ") in (b"XX", b"N/A")
+    return None if is_filler else found

@@ -6,6 +6,7 @@ import torch
 
 from .._properties import DeviceProperties
 from .base import only_device
+from .cpu import name_from_sysctl
 from .module import ModuleBackend
 
 
@@ -25,6 +26,8 @@ class MpsBackend(ModuleBackend):
     def describe(self, index: int) -> DeviceProperties:
         metal = torch.backends.mps
         cores = getattr(metal, "get_core_count", lambda: None)()
+        # torch has had get_name since 2.9. Metal names the GPU of an Apple chip after that chip.
+        name = getattr(metal, "get_name", name_from_sysctl)()
         return DeviceProperties(
-            self.device(index), metal.get_name(), vendor=self.vendor, compute_units=cores or None
+            self.device(index), name, vendor=self.vendor, compute_units=cores or None
         )

@@ -1,45 +1,46 @@
 """AMD GPUs, which a ROCm build of torch calls "cuda"."""
 
+import contextlib
+import dataclasses
 import re
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
 
 from .._properties import DeviceProperties
-from .module import ModuleBackend, field, read_uuid
+from .module import field
+from .torch_cuda import TorchCudaBackend
 
-_NO_UUID = b"XX".ljust(16, b"\0")
 
-
-class RocmBackend(ModuleBackend):
-    serves = "cuda"
+class RocmBackend(TorchCudaBackend):
     vendor = "amd"
     runtime = "hip"
     visibility_variables = ("GPU_DEVICE_ORDINAL", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-    dynamo_guards_on_current_device = True
     sources: ClassVar[dict[str, str]] = {
-        "compute_units": "multi_processor_count",
-        "warp_size": "warp_size",
+        **TorchCudaBackend.sources,
         "shared_memory_per_block": "shared_memory_per_block",
-        "l2_cache_size": "L2_cache_size",
-        "is_integrated": "is_integrated",
     }
 
-    def describe(self, index: int) -> DeviceProperties:
-        found = self.module.get_device_properties(index)
-        uuid = read_uuid(field(found, "uuid", object))
-        if uuid and uuid.bytes == _NO_UUID:
-            uuid = None
+    @classmethod
+    def fits_this_build(cls) -> bool:
+        return bool(torch.version.hip)
+
+    def from_torch(self, index: int, found: Any) -> DeviceProperties:
+        plain = super().from_torch(index, found)
         # The 16 bytes are the ASCII digits that rocminfo prints after "GPU-".
-        is_ascii = uuid and re.fullmatch(rb"[0-9a-fA-F]{16}", uuid.bytes)
-        address = tuple(field(found, f"pci_{part}_id", int) for part in ("domain", "bus", "device"))
-        capability = field(found, "major", int), field(found, "minor", int)
-        return DeviceProperties(
-            device=self.device(index),
-            name=found.name,
-            uuid=uuid,
+        is_ascii = plain.uuid and re.fullmatch(rb"[0-9a-fA-F]{16}", plain.uuid.bytes)
+        return dataclasses.replace(
+            plain,
             vendor_id=f"GPU-{is_ascii[0].decode()}" if is_ascii else None,
-            pci_bus_id=None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address),
-            total_memory=field(found, "total_memory", int),
+            pci_bus_id=None if _is_partitioned(plain.pci_bus_id) else plain.pci_bus_id,
             architecture=(field(found, "gcnArchName", str) or "").partition(":")[0] or None,
-            capability=None if None in capability else capability,
-            **self.from_sources(found),
         )
+
+
+def _is_partitioned(address: str | None) -> bool:
+    """Asks the kernel, since the card's other partitions may be hidden from this process."""
+    with contextlib.suppress(OSError):
+        mode = Path(f"/sys/bus/pci/devices/{address}/current_compute_partition").read_bytes()
+        return mode.strip() in (b"DPX", b"TPX", b"QPX", b"CPX")
+    return False

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import signal
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -22,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     is_rank_0 = locate(None, None, None).rank == 0
     if is_rank_0:
         # torchrun ends all ranks as soon as one exits with 1. The report must get out first.
-        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SECONDS_TO_FINISH))
+        signal.signal(signal.SIGTERM, _exit_soon)
     began = time.monotonic()
     device = _own_device(options.timeout / 2)
     report = audit(
@@ -50,6 +51,12 @@ def run(options: argparse.Namespace) -> int:
     else:
         print(f"{report}\n{SIMULATED}" if options.simulated else report)
     return status
+
+
+def _exit_soon(number: int, _: object) -> None:
+    timer = threading.Timer(_SECONDS_TO_FINISH, os._exit, [128 + number])
+    timer.daemon = True
+    timer.start()
 
 
 def _own_device(timeout: float) -> int | None:

@@ -11,6 +11,7 @@ from .output import notice, print_json, print_table
 
 def run(options: argparse.Namespace) -> int:
     tool, problem, rows = None, None, []
+    complaints: list[str] = []
     try:
         devices = visible_devices(options.timeout)
         vendor = vendor_of(devices[0])
@@ -18,14 +19,18 @@ def run(options: argparse.Namespace) -> int:
             kind = "simulated" if options.simulated else "these"
             raise RuntimeError(f"only NVIDIA and Intel GPUs have a tool to ask, not {kind} devices")
         tool = TOOLS[vendor]
-        entries = ask_tool(vendor, options.timeout)
+        entries, complaints = ask_tool(vendor, options.timeout)
+        for complaint in complaints:
+            notice(complaint)
         rows = [_compare(device, entry_for(device, entries), tool) for device in devices]
     except RuntimeError as error:
         problem = str(error)
         notice(f"nothing was verified: {problem}")
     ok = bool(rows) and not any(row["mismatches"] for row in rows)
     if options.json:
-        print_json({"ok": ok, "tool": tool, "error": problem, "devices": rows})
+        print_json(
+            {"ok": ok, "tool": tool, "error": problem, "complaints": complaints, "devices": rows}
+        )
     elif rows:
         print_table(
             ["device", "name", "identity", "result"],

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib.machinery
 import importlib.util
 import os
 import platform
@@ -20,6 +21,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 COMPILER = Path(__file__).with_name("compiler.py")
 _GUARD_HEADER = Path(torch.__file__).parent / "include/c10/core/impl/DeviceGuardImplInterface.h"
+SUFFIX = importlib.machinery.EXTENSION_SUFFIXES[-1]
 _SEAL_SIZE = hashlib.sha256().digest_size
 
 
@@ -47,14 +49,14 @@ def name() -> str:
         sysconfig.get_config_var("SOABI"),
         sys.platform,
         platform.machine(),
-        platform.libc_ver(),
+        sys.platform == "linux" and platform.libc_ver(),
     )
     digest = hashlib.sha256(repr(facts).encode())
     # The header is here because a patched torch keeps its version.
     for path in (*sorted(SOURCES.glob("*.[ch]*")), COMPILER, _GUARD_HEADER):
         with contextlib.suppress(OSError):
             digest.update(path.read_bytes())
-    return f"_C_{digest.hexdigest()[:20]}.so"
+    return f"_C_{digest.hexdigest()[:20]}{SUFFIX}"
 
 
 def sealed(content: bytes) -> bytes:
@@ -68,16 +70,18 @@ def sealed(content: bytes) -> bytes:
 def cache_folders() -> list[Path]:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or os.path.join(user_cache, "torch_extensions")
-    return [Path(root, "torch_accel_ext").absolute(), last_resort()]
+    return [Path(root, "torch_accel_ext").absolute(), *filter(None, [last_resort()])]
 
 
-def last_resort() -> Path:
+def last_resort() -> Path | None:
+    if sys.platform == "win32":
+        return None
     return Path(os.environ.get("TMPDIR") or "/tmp", f"torch_accel_ext-{os.getuid()}").absolute()
 
 
 def is_trusted(folder: Path) -> bool:
     """Anyone can make a folder in /tmp, and put code of their own there for us to load."""
-    if folder != last_resort():
+    if sys.platform == "win32" or folder != last_resort():
         return True
     stat = folder.lstat()
     return stat.st_uid == os.getuid() and not stat.st_mode & 0o022

@@ -20,6 +20,7 @@ from . import binary
 from .binary import BuildError
 
 _ABANDONED_AFTER = 24 * 3600
+_BUILT = re.compile(rb"^torch_accel_ext: built", re.MULTILINE)
 _ROOM = 8 * 2**20
 # torch writes paths into ninja's file and a shell's command line without escaping these.
 _UNESCAPED = re.compile(r"[:$|\n]")
@@ -47,7 +48,7 @@ def open_or_build() -> ModuleType:
 def compile_into(folder: Path) -> Path:
     """Compile, and return the binary's path in `folder`."""
     places = (folder, Path(tempfile.gettempdir()))
-    place = next((p for p in places if not _UNESCAPED.search(str(p))), None)
+    place = next((p for p in places if not _UNESCAPED.search(str(p).removeprefix(p.drive))), None)
     if place is None:
         raise BuildError(f"ninja cannot build in a path with ':', '$' or '|', such as {folder}")
     variables = {
@@ -59,12 +60,16 @@ def compile_into(folder: Path) -> Path:
     with _scratch(place) as scratch:
         arguments = [binary.COMPILER, binary.SOURCES, scratch, *_compiler_command()]
         try:
-            _child.run("the build", [sys.executable, *map(str, arguments)], _limit(), variables)
+            # A process that ignores SIGCHLD never learns the exit status.
+            command = [sys.executable, *map(str, arguments)]
+            _child.run("the build", command, _limit(), variables, _BUILT.search)
         except _child.ChildError as error:
-            cause = re.search(r".*(error:|No space left|quota exceeded).*", error.output)
+            cause = re.search(
+                r".*(error:|error C\d+:|No space left|quota exceeded).*", error.output or ""
+            )
             message = f"the build failed: {shorten(cause[0], 300)}" if cause else str(error)
-            raise BuildError(message, error.output) from None
-        return store(binary.sealed(Path(scratch, "_C.so").read_bytes()), folder)
+            raise BuildError(message, error.output or "") from None
+        return store(binary.sealed(Path(scratch, f"_C{binary.SUFFIX}").read_bytes()), folder)
 
 
 def store(content: bytes, folder: Path) -> Path:
@@ -85,7 +90,12 @@ def _limit() -> float:
 
 
 def _compiler_command() -> list[str]:
-    text = os.environ.get("CXX", "").strip() or "c++"
+    """Raises a BuildError if anything that a build needs is missing."""
+    if not _child.has_python():
+        raise BuildError("a frozen program cannot compile; freeze it with the binary")
+    if not binary.SOURCES.is_dir():
+        raise BuildError(f"the sources are no plain files in {binary.PACKAGE}, as in a zip file")
+    text = os.environ.get("CXX", "").strip() or ("cl" if sys.platform == "win32" else "c++")
     with contextlib.suppress(ValueError):
         program, *arguments = [text] if shutil.which(text) else shlex.split(text)
         if path := shutil.which(program):

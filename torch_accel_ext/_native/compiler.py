@@ -1,4 +1,4 @@
-"""The child process that compiles FOLDER/_C.so. Arguments: SOURCES FOLDER COMPILER...
+"""The child process that compiles the module _C in FOLDER. Arguments: SOURCES FOLDER COMPILER...
 
 It imports nothing from the package.
 """
@@ -7,6 +7,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -23,14 +24,25 @@ def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
 
         os.environ["PATH"] = os.pathsep.join(filter(None, [*os.get_exec_path(), ninja.BIN_DIR]))
 
-    # Some releases of torch take CXX as one word and others as several. A script suits both.
-    script = folder / "cxx"
-    script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(compiler)} "$@"\n'))
-    script.chmod(0o755)
-    os.environ.update(CXX="./cxx", TORCH_NO_COMPILER_WRAPPER="1")
+    os.environ.update(CXX=Path(compiler[0]).name, TORCH_NO_COMPILER_WRAPPER="1")
     os.chdir(folder)
-    # torch puts this path on the linker's command line unquoted.
-    cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ninja must be able to wait.
+        # Some releases of torch take CXX as one word and others as several. A script suits both.
+        Path("cxx").write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(compiler)} "$@"\n'))
+        Path("cxx").chmod(0o755)
+        os.environ["CXX"] = "./cxx"
+        # torch puts this path on the linker's command line unquoted.
+        cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
+    is_msvc = any(Path(word).stem.lower() in ("cl", "clang-cl") for word in compiler)
+    flags = ["/O2", "/DNDEBUG"] if is_msvc else ["-O2", "-DNDEBUG", "-fvisibility=hidden"]
+    # conda keeps some of torch's headers, such as pybind11's, in the environment's own folder.
+    if Path(sys.prefix, "conda-meta").is_dir():
+        msvc, other = (
+            f'/I"{sys.prefix}/Library/include"',
+            shlex.quote(f"-isystem{sys.prefix}/include"),
+        )
+        flags.append(msvc if is_msvc else other)
 
     shutil.copytree(sources, "csrc", copy_function=shutil.copyfile)
     for unit, names in _UNITS.items():
@@ -40,7 +52,7 @@ def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
     cpp_extension.load(
         "_C",
         [f"{unit}.cpp" for unit in _UNITS],
-        extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden", os.environ.get("CXXFLAGS", "")],
+        extra_cflags=[*flags, os.environ.get("CXXFLAGS", "")],
         extra_ldflags=[os.environ.get("LDFLAGS", "")],
         build_directory=str(folder),
         with_cuda=False,
@@ -52,4 +64,5 @@ if __name__ == "__main__":
         compile_extension(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
     except (ImportError, OSError, RuntimeError) as error:
         sys.exit(str(error))
+    print("\ntorch_accel_ext: built", flush=True)
     os._exit(0)  # Shutting torch down would take another third of a second.

@@ -8,14 +8,34 @@ from .._api import Device, get_device_name, get_device_properties
 __all__ = ["get_device_name", "get_device_properties"]
 
 Stream, Event = torch.Stream, torch.Event
-device = torch.accelerator.device_index
 current_device = torch.accelerator.current_device_index
 current_stream = torch.accelerator.current_stream
 set_device = torch.accelerator.set_device_index
 synchronize = torch.accelerator.synchronize
-# empty_cache, memory_allocated and the like.
-if memory := getattr(torch.accelerator, "memory", None):
-    globals().update({name: getattr(memory, name) for name in memory.__all__})
+
+
+class device:
+    """Selects a device for a `with` block. torch.accelerator lacks such a class before 2.8."""
+
+    def __init__(self, index: int | None) -> None:
+        self.idx = index
+
+    def __enter__(self) -> None:
+        self._previous = current_device()
+        if self.idx is not None:
+            set_device(self.idx)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._previous)
+
+
+def __getattr__(name: str) -> object:
+    """empty_cache, memory_allocated and the like."""
+    memory = getattr(torch.accelerator, "memory", None)
+    if memory and name in memory.__all__:
+        return getattr(memory, name)
+    is_too_old = not memory and ("memory" in name or name == "empty_cache")
+    raise AttributeError(f"torch.sim has no {name!r}" + ": it needs torch 2.9" * is_too_old)
 
 
 def device_count() -> int:

@@ -21,12 +21,12 @@ class FakeDevices(contextlib.ContextDecorator):
     def __enter__(self) -> "FakeDevices":
         self._entries.append(fake.FakeBackend(self._type, self._devices))
         fake.entered.append(self._entries[-1])
-        _refresh()
+        _memo.reset()
         return self
 
     def __exit__(self, *exception: object) -> None:
         fake.entered.remove(self._entries.pop())
-        _refresh()
+        _memo.reset()
 
     def select(self, index: int) -> None:
         """Make a device the current one, in every thread."""
@@ -52,8 +52,3 @@ def fake_devices(
         device_type: Any type that `torch.device` knows, whether or not torch was built for it.
     """
     return FakeDevices(_resolve.bare_type(device_type), describe_all(devices))
-
-
-def _refresh() -> None:
-    _memo.reset()
-    _compile.invalidate()

@@ -8,8 +8,8 @@ import torch
 
 from .. import _native, _torch_private
 from .._api import register_backend
-from .._backends import privateuse1_name
 from .._properties import DeviceProperties
+from .._torchs_accelerator import privateuse1_name
 from . import _device_module
 from ._devices import describe_all
 
@@ -43,7 +43,8 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     if is_first:
         torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
         _torch_private.register_device_module(DEVICE_TYPE, _device_module)
-        torch.get_device_module.cache_clear()  # It remembers the accelerator from before.
+        # Recent releases remember the accelerator from before.
+        getattr(torch.get_device_module, "cache_clear", lambda: None)()
         if torch.distributed.is_available():
             _default_to_gloo_on_the_cpu()
     register_backend(DEVICE_TYPE, described.__getitem__, count=described.__len__)
