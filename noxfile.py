@@ -9,35 +9,30 @@ from pathlib import Path
 
 import nox
 
-# The environments take about 15 GB, so they live outside the checkout and are reused.
+# The environments take about 22 GB, so they live outside the checkout and are reused.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_accel_ext"
 ENVS = CACHE / "envs"
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "readme", "cpu", "xla", "cuda"]
+nox.options.sessions = [
+    *("lint", "readme", "cpu", "xla", "cuda"),
+    *("oldest", "newest-python", "windows", "macos"),
+]
 
 TEST_COMMAND = "pip install '.[test]' && pytest"
 # The suites, as pytest markers, that only some sessions run.
-OPTIONAL_SUITES = [
-    "hardware",
-    "cuda",
-    "libcuda",
-    "libraries",
-    "xla",
-    "patches",
-    "install",
-    "native",
-    "slow",
-]
+OPTIONAL_SUITES = (
+    "hardware cuda libcuda libraries xla patches install native slow recent saving windows"
+)
 QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
 ]
 
 
-def environment(session: nox.Session, name: str) -> Path:
+def environment(session: nox.Session, name: str, base: str | Path = sys.executable) -> Path:
     """The interpreter of an environment with requirements/NAME.txt, which is set up if need be."""
     python = ENVS / name / "bin" / "python"
     if not python.exists():
-        session.run(sys.executable, "-m", "venv", ENVS / name)
+        session.run(base, "-m", "venv", ENVS / name)
     session.run(python, "-m", "pip", "install", "-q", "-r", f"requirements/{name}.txt")
     return python
 
@@ -74,7 +69,7 @@ def install(session: nox.Session, python: Path) -> None:
 
 def pytest(session: nox.Session, suites: str, *arguments: str, **env: str) -> None:
     """Run the common tests and the named suites, and fail any that would skip."""
-    selection = " and ".join(f"not {s}" for s in OPTIONAL_SUITES if s not in suites.split())
+    selection = " and ".join(f"not {s}" for s in OPTIONAL_SUITES.split() if s not in suites.split())
     options = "-q", "--no-skips", "-n2", "--dist=loadgroup", "-m", selection
     run(session, "pytest", *options, *arguments, TEST_SLOW="1", TEST_PATCHES="1", **env)
 
@@ -101,10 +96,12 @@ def cpu(session: nox.Session) -> None:
     install(session, environment(session, "cpu"))
     run(session, "pip", "install", "-q", "mypy==2.5.0", "nox", "types-setuptools", "types-tabulate")
     run(session, "mypy")
+    for system in ("darwin", "win32"):
+        run(session, "mypy", "--platform", system, "torch_accel_ext", "setup.py")
     wheelhouse = str(ENVS / "cpu" / "wheelhouse")
     run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja")
     session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(environment(session, "xla")))
-    run_tests(session, "", "install slow")
+    run_tests(session, "recent", "install slow saving")
 
 
 @nox.session
@@ -115,7 +112,7 @@ def cuda(session: nox.Session) -> None:
     run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/libraries.txt")
     driver = conda(session, "libcuda", "--no-deps", "cuda-compat-impl=595.45.04")
     session.env["REAL_LIBCUDA"] = str(driver / "cuda-compat")
-    run_tests(session, "cuda libcuda slow", "patches libraries")
+    run_tests(session, "recent cuda libcuda", "slow saving patches libraries")
     if not session.posargs:
         run_sanitized(session)
 
@@ -125,7 +122,67 @@ def xla(session: nox.Session) -> None:
     """torch 2.9.0 over the simulated driver, and torch_xla on its CPU plugin."""
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
     install(session, environment(session, "xla"))
-    run_tests(session, "cuda xla", "slow")
+    run_tests(session, "recent cuda xla", "")
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """torch 2.6.0 over the simulated driver, on Python 3.10."""
+    python = conda(session, "python3.10", "python=3.10") / "bin" / "python"
+    install(session, environment(session, "torch2.6", python))
+    run_tests(session, "cuda", "")
+
+
+@nox.session(name="newest-python")
+def newest_python(session: nox.Session) -> None:
+    """Python 3.14, with conda-forge's torch 2.10.0."""
+    folder = conda(session, "python3.14", "python=3.14", "pytorch=2.10.0=cpu_generic*", "pip")
+    install(session, folder / "bin" / "python")
+    run_tests(session, "recent", "")
+
+
+@nox.session
+def windows(session: nox.Session) -> None:
+    """The Windows wheel of torch 2.16.0 under Wine."""
+    install(session, environment(session, "cuda"))
+    folder = conda(session, "windows", "--platform=win-64", "python=3.11")
+    shutil.rmtree(folder / "lib", ignore_errors=True)  # Wine would take it for Lib.
+    own_runtime = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"
+    session.env.update(
+        WINDOWS_PYTHON=str(folder / "python.exe"),
+        WINEPREFIX=str(folder / "wine"),
+        WINEPATH=str(folder / "Library" / "bin"),
+        WINEDEBUG="-all",
+        WINEDLLOVERRIDES=f"mscoree,mshtml,winedbg.exe=;{own_runtime}",
+        KMP_AFFINITY="disabled",
+    )
+    wanted, stamp = Path("requirements/windows.txt"), folder / "requirements.txt"
+    if not stamp.exists() or stamp.read_text() != wanted.read_text():
+        target = "--platform=win_amd64", "--python-version=3.11", "--only-binary=:all:", "--no-deps"
+        packages = folder / "Lib" / "site-packages"
+        run(session, "pip", "install", "-qU", *target, "--target", packages, "-r", wanted)
+        run(session, "winecfg", "-v", "win10")
+        shutil.copy(wanted, stamp)
+    pytest(session, "windows", "test/test_windows.py", *session.posargs)
+
+
+@nox.session
+def macos(session: nox.Session) -> None:
+    """Compiles the C++ for arm64 macOS, against the Linux wheel's headers. Nothing is run."""
+    python = environment(session, "cpu")
+    session.run(python, "-m", "pip", "install", "-q", "ziglang==0.15.2")
+    code = "import sysconfig as s; print(s.get_path('include'), s.get_path('purelib'), sep='\\n')"
+    headers, packages = subprocess.check_output([python, "-c", code], text=True).splitlines()
+    folders = (
+        headers,
+        f"{packages}/torch/include",
+        f"{packages}/torch/include/torch/csrc/api/include",
+    )
+    flags = "-target", "aarch64-macos", "-std=c++20", "-Wall", "-Wextra", "-Werror", "-c"
+    with tempfile.TemporaryDirectory() as scratch:
+        for source in sorted(Path("csrc").glob("*.cpp")):
+            files = *(f"-isystem{folder}" for folder in folders), source, "-o", f"{scratch}/unit.o"
+            session.run(python, "-m", "ziglang", "c++", *flags, *files)
 
 
 def run_sanitized(session: nox.Session) -> None:
@@ -153,7 +210,7 @@ def run_sanitized(session: nox.Session) -> None:
             session.error("the binary is not instrumented")
         # ASan holds freed memory back, which the million calls would take for a leak.
         wanted = "not million and not cpu_training"
-        pytest(session, "native cuda", *QUERY_TESTS, "-k", wanted, **env)
+        pytest(session, "recent native cuda", *QUERY_TESTS, "-k", wanted, **env)
 
 
 @nox.session

@@ -126,7 +126,11 @@ inline PyObject* ask(py::handle device, Field field) {
   const c10::Device found = unwrap(answer[kDevice]);
   const int index = found.has_index() ? found.index() : 0;
   const bool isCurrent = answer[kIsCurrent].ptr() == Py_True;
-  const bool agrees = isCurrent && guardDeviceIndex(found.type()) == index;
+  bool agrees = false;
+  try {
+    agrees = isCurrent && guardDeviceIndex(found.type()) == index;
+  } catch (const c10::Error&) { // Python did without the guard, and can again.
+  }
   const auto parsed = py::reinterpret_steal<py::object>(
       THPDevice_New(c10::Device(found.type(), isCurrent ? -1 : index)));
 

@@ -84,6 +84,8 @@ def pytest_configure(config):
     for name, (needs, _) in SUITES.items():
         config.addinivalue_line("markers", f"{name}: needs {needs}")
     config.addinivalue_line("markers", "xdist_group: tests that share builds run in one worker")
+    # pytest-xdist's threads are idle while we fork.
+    config.addinivalue_line("filterwarnings", "ignore:.*multi-threaded.*fork:DeprecationWarning")
 
 
 def pytest_collection(session):

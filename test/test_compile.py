@@ -11,6 +11,16 @@ from helpers import add_plugin, python, run, run_python
 from simulated_cuda import A100, H100, MACHINE, T4
 from test_backends import replay
 
+# For a query without an index. Before torch 2.9, dynamo can follow only CUDA's device.
+followed = pytest.mark.parametrize(
+    "start_machine",
+    [
+        pytest.param("cuda", marks=pytest.mark.cuda),
+        pytest.param("sim", marks=[pytest.mark.native, pytest.mark.recent]),
+    ],
+    indirect=True,
+)
+
 
 def compiled(function, **options):
     """The function compiled whole, and the operations of each graph made for it."""
@@ -24,6 +34,7 @@ def compiled(function, **options):
 
 
 @pytest.mark.parametrize("installed", [False, True])
+@followed
 def test_a_first_call_leaves_no_node_and_follows_the_device(start_machine, installed):
     kind = start_machine()
     api = accel
@@ -45,6 +56,7 @@ def test_a_first_call_leaves_no_node_and_follows_the_device(start_machine, insta
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@followed
 def test_every_field_of_the_properties(start_machine, dynamic):
     start_machine()
 
@@ -62,11 +74,20 @@ def test_every_field_of_the_properties(start_machine, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@followed
 def test_the_device_as_an_argument(start_machine, dynamic):
     kind = start_machine()
     function, _ = compiled(lambda x, d: (x + 1, accel.get_device_name(d)), dynamic=dynamic)
     for device, gpu in [(0, H100), (2, T4), (1, A100), (torch.device(kind, 2), T4), (None, H100)]:
         assert function(torch.zeros(1), device)[1] == gpu.name
+
+
+def test_on_any_torch_a_function_that_may_break_its_graph_follows_the_device(start_machine):
+    start_machine()
+    function = torch.compile(lambda x: (x + 1, accel.current_device_name()), backend="eager")
+    for index in (0, 2, 0):
+        torch.accelerator.set_device_index(index)
+        assert function(torch.zeros(1))[1] == MACHINE[index].name
 
 
 def test_an_explicit_index_is_not_compiled_again_after_a_switch(start_machine):
@@ -86,6 +107,7 @@ def test_compiled_code_notices_a_new_backend(start_machine):
     assert function(torch.zeros(1))[1] == "New"
 
 
+@pytest.mark.recent
 def test_without_a_driver_the_cpu_is_named_and_the_error_can_be_caught():
     code = """
         import torch, torch_accel_ext as accel
@@ -135,6 +157,7 @@ def test_the_slow_path_is_not_compiled_after_a_graph_break():
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("installed", [False, True])
+@followed
 def test_export_fixes_the_answer(start_machine, strict, installed):
     start_machine()
     accel.install()
@@ -160,6 +183,7 @@ def test_cuda_is_followed_while_it_is_not_the_accelerator(driver):
     assert len(graphs) == 3
 
 
+@pytest.mark.recent
 def test_xpu_is_followed():
     current = [0]
     replay(torch.xpu, None)
@@ -221,7 +245,7 @@ accel.register_backend("ipu", lambda index: gpu)
 
 def function(x):
     p = accel.get_device_properties("ipu:0")
-    return x + (p.name == "H100"), accel.get_device_name("ipu:0"), p.uuid
+    return x + (1 if p.name == "H100" else -1), accel.get_device_name("ipu:0"), p.uuid
 
 def show(function):
     number, name, identity = function(torch.zeros(()))
@@ -247,7 +271,7 @@ def test_a_precompile_cache_never_gives_another_machines_answer(tmp_path):
             Path("artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
     """
     outputs = on_an_h100_and_then_a_t4(tmp_path, code, TORCH_CACHING_PRECOMPILE=1)
-    assert outputs == ["1.0 H100 4\n", "0.0 T4 2\n"]
+    assert outputs == ["1.0 H100 4\n", "-1.0 T4 2\n"]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 import torch_accel_ext as accel
 from helpers import add_plugin, in_fork, in_threads
 from simulated_cuda import MACHINE, starts
-from test_compile import compiled
+from test_compile import compiled, followed
 from test_storing import A100
 
 fake_devices = accel.testing.fake_devices
@@ -22,7 +22,7 @@ def answers(kind):
 
 
 def torchs_view():
-    return torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+    return torch.accelerator.is_available(), torch.cuda.is_available(), torch.xpu.device_count()
 
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu", "mps", "xla", "hpu", "mtia", "privateuseone"])
@@ -98,6 +98,7 @@ def test_a_machine_without_a_device():
             accel.current_device_name()
 
 
+@followed
 def test_compiled_code_never_keeps_a_fakes_answer(start_machine):
     start_machine()
 

@@ -113,6 +113,8 @@ def test_on_an_nvidia_gpu(name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ["against torch", "no context", "fork safety"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("against torch", marks=pytest.mark.recent), "no context", "fork safety"]
+)
 def test_the_checks_over_the_simulated_driver(driver, name):
     check(name)

@@ -156,6 +156,7 @@ def test_torchscript_keeps_no_stale_name(start_machine):
     assert unit.f() == T4.name
 
 
+@pytest.mark.recent
 def test_is_accelerator_agrees_with_aten():
     import ctypes
 

@@ -6,6 +6,7 @@ through a function that dynamo guards on, and the frame is compiled again when t
 
 import operator
 import os
+import sys
 from typing import Any
 from uuid import UUID
 
@@ -17,40 +18,52 @@ from ._backends.base import TIMEOUT
 from ._child import check_timeout
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._properties import TYPES, DeviceProperties
-from ._releases import RELEASE
-from ._torch_private import constant_when_compiled
+from ._torch_private import (
+    breaks_the_graph,
+    constant_when_compiled,
+    keep_out_of_precompile_cache,
+    traced_as,
+)
 
 # Dynamo turns an exception in a folded call into an internal error. These are passed out as
 # values and raised in traced code, so that the user's `except` works.
 _ERRORS = (NoAcceleratorError, UnsupportedBackendError, ValueError, TypeError)
 
+_CANNOT_FOLLOW = (
+    "torch.compile cannot follow the current device of this type: pass an index. "
+    "For torch's own accelerator, torch 2.9 or later can"
+)
+
 _registrations = 0
-# The attribute of _Held that has the epoch, a string that changes with the backends. Dynamo guards
-# on it. The attribute's name is this process's own, because torch can save compiled code with its
-# guards for other hardware. There the guard must fail, and it would read a fixed name anew.
+# The attribute of `_held` that has the epoch, a string that changes with the backends. Dynamo
+# guards on it. The attribute's name is this process's own.
 _epoch_key = ""
 _PROCESS = os.urandom(8).hex()
 
 
-class _Holder(type):
-    def __getattr__(cls, key: str) -> UUID:
-        """For compiled code that another process saved."""
-        if not key.startswith("uuid_"):
-            raise AttributeError(key)
-        return UUID(key.removeprefix("uuid_"))
-
-
-class _Held(metaclass=_Holder):
-    """Holds UUIDs and functions as attributes, for traced code to read like any other global.
+class _Held:
+    """Holds values as attributes, for traced code to read like any other global.
 
     Dynamo cannot compare or print a UUID that a folded call returns, and torch 2.9 cannot format
     one that traced code has built.
     """
 
+    def __getattr__(self, key: str) -> object:
+        """Serves compiled code that another process has saved, perhaps on other hardware."""
+        kind, _, rest = key.partition("_")
+        if kind == "uuid":
+            return UUID(rest)
+        if kind in ("epoch", "reader"):
+            # torch reads a saved guard's value anew on loading. This one then never holds again.
+            return os.urandom(8).hex()
+        raise AttributeError(key)
+
+
+_held = _Held()
+
 
 def _hold(key: str, value: object) -> str:
-    if key not in vars(_Held):
-        setattr(_Held, key, value)
+    vars(_held).setdefault(key, value)
     return key
 
 
@@ -63,7 +76,7 @@ def invalidate(*, for_good: bool = False) -> None:
     _registrations += for_good
     fakes = [(faked.type, faked.selected, faked.devices) for faked in fake.entered]
     _epoch_key = f"epoch_{_PROCESS}_{os.getpid()}"
-    setattr(_Held, _epoch_key, repr((_registrations, fakes)))
+    setattr(_held, _epoch_key, repr((_registrations, fakes)))
 
 
 def name(device: object = None) -> str:
@@ -78,9 +91,9 @@ def properties(device: object = None, question: str = "properties") -> DevicePro
     device = _as_constant(device)
     reader, values = _ask(question, device)
     if values is None:
-        return getattr(_Held, reader)(device, question == "name")  # type: ignore[no-any-return]
+        return getattr(_held, reader)(device, question == "name")  # type: ignore[no-any-return]
     if reader is not None:
-        getattr(_Held, reader)()
+        getattr(_held, reader)()
     return _unpack(values)
 
 
@@ -106,7 +119,7 @@ def _as_constant(device: Any) -> object:
 
 
 def _ask(question: str, argument: object) -> Any:
-    error, value = _fold(question, argument, getattr(_Held, _epoch_key))
+    error, value = _fold(question, argument, getattr(_held, _epoch_key))
     if error is not None:
         raise _ERRORS[error](value)
     return _copy(value)
@@ -126,9 +139,14 @@ def _unpack(values: tuple[Any, ...]) -> DeviceProperties:
     return DeviceProperties(
         torch.device(type_name) if index is None else torch.device(type_name, index),
         name,
-        None if uuid is None else getattr(_Held, uuid),
+        None if uuid is None else getattr(_held, uuid),
         *rest,
     )
+
+
+def _uuid_text(self: UUID) -> str:
+    digits = f"{self.int:032x}"
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
 
 
 # What follows runs while dynamo traces, and is not traced itself.
@@ -137,6 +155,7 @@ def _unpack(values: tuple[Any, ...]) -> DeviceProperties:
 @constant_when_compiled
 def _fold(question: str, argument: Any, epoch: str) -> tuple[int | None, Any]:
     """The error's number and text, or None and the answer as plain constants."""
+    keep_out_of_precompile_cache("the function depends on this machine's hardware")
     try:
         if question in ("name", "properties"):
             return None, _follow(argument, question == "name")
@@ -158,12 +177,12 @@ def _follow(device: object, only_name: bool) -> tuple[str | None, tuple[Any, ...
         return None, found
     if devices.backend.dynamo_can_follow(devices.current_index):
         return _hold(f"reader_{id(devices.current_index)}", devices.current_index), found
-    reason = "torch.compile cannot follow the current device of this type: pass an index"
-    options: dict[str, Any] = {"reason": reason} if RELEASE >= (2, 8) else {}
-    return _hold("eager", torch.compiler.disable(_resolve.resolve, **options)), None
+    return _hold("eager", breaks_the_graph(_resolve.resolve, _CANNOT_FOLLOW)), None
 
 
 def _pack(found: DeviceProperties) -> tuple[Any, ...]:
+    if sys.version_info >= (3, 14):  # Its own method uses int.to_bytes, which dynamo cannot trace.
+        traced_as(_uuid_text)(UUID.__str__)
     _, name, _, *rest = (getattr(found, field) for field in TYPES)
     uuid = found.uuid and _hold(f"uuid_{found.uuid.hex}", found.uuid)
     return found.device.type, found.device.index, name, uuid, *rest

@@ -169,6 +169,7 @@ def _split_text(text: str) -> tuple[torch.device, int | None]:
     )
 
 
+@never_compiled
 def is_accelerator(device: object) -> bool:
     device_type = split(device)[0] or accelerator()
     if device_type is None:
@@ -178,6 +179,7 @@ def is_accelerator(device: object) -> bool:
     return device_type.type in (*_ACCELERATOR_TYPES, privateuse1_name())
 
 
+@never_compiled
 def list_without_starting(timeout: float) -> list[DeviceProperties]:
     """Every device of the current accelerator, without starting its runtime in this process."""
     if accelerator() is None:

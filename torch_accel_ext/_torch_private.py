@@ -5,9 +5,11 @@ marks for dynamo stand in for public decorators, which import dynamo and so take
 """
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -22,15 +24,33 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def _skip(function: _Function) -> _Function:
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        if RELEASE < (2, 7):
+            frames.skip_code(function.__code__)  # This does not cover the callees.
+        else:
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def never_compiled(function: _Function) -> _Function:
     """Keep dynamo from compiling the function, or its callees, when it runs after a graph break."""
-    with contextlib.suppress(AttributeError):
-        frames = torch._C._dynamo.eval_frame
-        if RELEASE < (2, 7):
-            vars(frames)["skip_code"](function.__code__)  # It has no way to skip the callees.
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+    return _skip(function) if RELEASE >= (2, 7) else _with_dynamo_off(function)
+
+
+def _with_dynamo_off(function: _Function) -> _Function:
+    @functools.wraps(function)
+    def call(*arguments: object, **options: object) -> object:
+        switch = torch._C._dynamo.eval_frame.set_eval_frame
+        before = switch(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            switch(before)
+
+    return cast(_Function, _skip(call))
 
 
 def traced_as(stand_in: Callable[..., object]) -> Callable[[_Function], _Function]:
@@ -38,9 +58,34 @@ def traced_as(stand_in: Callable[..., object]) -> Callable[[_Function], _Functio
 
     def mark(function: _Function) -> _Function:
         function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
-        return never_compiled(function)
+        return _skip(function)
 
     return mark
+
+
+def breaks_the_graph(function: Callable[..., object], reason: str) -> object:
+    if RELEASE >= (2, 8):
+        return torch.compiler.disable(function, reason=reason)
+
+    def call(*arguments: object) -> object:
+        return function(*arguments)
+
+    call.__qualname__ = reason  # Dynamo's message shows only the function's name.
+    return torch.compiler.disable(call)
+
+
+def keep_out_of_precompile_cache(reason: str) -> None:
+    """Called while dynamo traces: do not save this frame for other processes."""
+    with contextlib.suppress(AttributeError):
+        dynamo: Any = sys.modules.get("torch._dynamo")
+        if dynamo.config.caching_precompile:
+            dynamo.symbolic_convert.InstructionTranslator.current_tx().output.bypass_package(reason)
+
+
+def dynamo_guards_on(function: object) -> bool:
+    """Whether traced code that calls this function of torch's is guarded on its result."""
+    tables = sys.modules.get("torch._dynamo.variables.torch")
+    return function in getattr(tables, "constant_fold_functions_need_guards", ())
 
 
 def pybind_abi() -> list[tuple[str, object]]:

@@ -2,6 +2,7 @@
 
 import torch
 
+from .._torch_private import never_compiled
 from .._torchs_accelerator import privateuse1_name, torchs_accelerator
 from . import fake, xla
 from .base import TIMEOUT, Backend
@@ -52,6 +53,7 @@ def present_types() -> list[str]:
     return sorted(device_type.type for device_type in candidates if find(device_type))
 
 
+@never_compiled
 def accelerator() -> torch.device | None:
     """Torch's accelerator, or XLA where that ranks higher. Starts no runtime."""
     if faked := fake.innermost():

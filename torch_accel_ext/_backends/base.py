@@ -9,7 +9,7 @@ import torch
 
 from .._errors import UnsupportedBackendError
 from .._properties import DeviceProperties
-from .._releases import RELEASE
+from .._torch_private import dynamo_guards_on
 
 # How many seconds a child process may take to list the devices, unless the caller says.
 TIMEOUT = 60.0
@@ -64,7 +64,7 @@ class Backend:
     def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
         """Whether compiled code that calls `reader` is compiled again when the answer changes."""
         if reader is torch.accelerator.current_device_index:
-            return RELEASE >= (2, 9)
+            return dynamo_guards_on(reader)
         return reader is only_device or self.dynamo_guards_on_current_device
 
     def count(self) -> int | None:

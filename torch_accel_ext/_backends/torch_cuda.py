@@ -27,7 +27,7 @@ class TorchCudaBackend(ModuleBackend):
     }
 
     def index_reader(self) -> Callable[[], int]:
-        # Before 2.9, dynamo guards only on this function.
+        # Older releases of dynamo guard only on torch.cuda's own function.
         return super().index_reader() if RELEASE >= (2, 9) else torch.cuda.current_device
 
     def _count(self) -> int:
