@@ -181,7 +181,7 @@ def macos(session: nox.Session) -> None:
     flags = "-target", "aarch64-macos", "-std=c++20", "-Wall", "-Wextra", "-Werror", "-c"
     with tempfile.TemporaryDirectory() as scratch:
         for source in sorted(Path("csrc").glob("*.cpp")):
-            files = *(f"-isystem{folder}" for folder in folders), source, "-o", f"{scratch}/unit.o"
+            files = [*(f"-isystem{f}" for f in folders), str(source), "-o", f"{scratch}/unit.o"]
             session.run(python, "-m", "ziglang", "c++", *flags, *files)
 
 

@@ -87,7 +87,9 @@ class PatchedTorch:
     def run_python(self, code, gpus=simulated_cuda.MACHINE, env=None):
         """Run code that finds `torch`, `pytest` and the simulated `driver` imported."""
         prelude = "import ctypes, pytest, torch; driver = ctypes.CDLL('libcuda.so.1')\n"
-        return run_python(prelude + textwrap.dedent(code), env=self.variables(gpus) | (env or {}))
+        return run_python(
+            prelude + textwrap.dedent(code), env=self.variables(gpus) | (env or {}), cold=True
+        )
 
     def run_upstream_tests(self, *options, gpus=simulated_cuda.MACHINE, env=None, status=0):
         """Run the Python tests that the series adds, and return their report."""

@@ -28,7 +28,9 @@ def run_with(stand_in, code):
             assert torch.device(0).type == device_type  # This asks with checked=true.
             assert patch.isXlaAnAccelerator() == (device_type == "xla")
     """
-    run_python(textwrap.dedent(prelude) + textwrap.dedent(code), env=setups.VARIABLES, cwd=ROOT)
+    run_python(
+        textwrap.dedent(prelude) + textwrap.dedent(code), env=setups.VARIABLES, cwd=ROOT, cold=True
+    )
 
 
 @pytest.mark.parametrize("order", [("guard", "hooks", "opt-in"), ("opt-in", "hooks", "guard")])
