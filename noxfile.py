@@ -21,7 +21,8 @@ nox.options.sessions = [
 TEST_COMMAND = "pip install '.[test]' && pytest"
 # The suites, as pytest markers, that only some sessions run.
 OPTIONAL_SUITES = (
-    "hardware cuda libcuda libraries xla patches install native slow recent saving windows"
+    "hardware cuda libcuda libraries xla patches install native slow recent saving windows "
+    "launchers"
 )
 QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
@@ -71,7 +72,8 @@ def pytest(session: nox.Session, suites: str, *arguments: str, **env: str) -> No
     """Run the common tests and the named suites, and fail any that would skip."""
     selection = " and ".join(f"not {s}" for s in OPTIONAL_SUITES.split() if s not in suites.split())
     options = "-q", "--no-skips", "-n2", "--dist=loadgroup", "-m", selection
-    run(session, "pytest", *options, *arguments, TEST_SLOW="1", TEST_PATCHES="1", **env)
+    env.update(TEST_SLOW="1", TEST_PATCHES="1", TEST_LAUNCHERS="1")
+    run(session, "pytest", *options, *arguments, **env)
 
 
 def run_tests(session: nox.Session, in_both_modes: str, with_extension: str) -> None:
@@ -112,7 +114,7 @@ def cuda(session: nox.Session) -> None:
     run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/libraries.txt")
     driver = conda(session, "libcuda", "--no-deps", "cuda-compat-impl=595.45.04")
     session.env["REAL_LIBCUDA"] = str(driver / "cuda-compat")
-    run_tests(session, "recent cuda libcuda", "slow saving patches libraries")
+    run_tests(session, "recent cuda libcuda", "slow saving patches libraries launchers")
     if not session.posargs:
         run_sanitized(session)
 

@@ -62,6 +62,10 @@ SUITES = {
     ),
     "recent": ("torch 2.9 or later", lambda: torch.__version__ >= "2.9"),
     "saving": ("torch 2.13 or later", lambda: torch.__version__ >= "2.13"),
+    "launchers": (
+        "root, Slurm and MPICH: set TEST_LAUNCHERS=1",
+        lambda: _cuda() and "TEST_LAUNCHERS" in os.environ,
+    ),
     "windows": (
         "Wine, mingw and a Python for Windows, which `nox -s windows` provides",
         lambda: "WINDOWS_PYTHON" in os.environ,

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,16 +18,16 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
-from audit_scale import enter_ranks
+from audit_scale import enter_ranks, requests_a_second
 from helpers import ROOT, add_plugin, at_once, free_port, in_fork, in_threads, python, wait_for
 
 this_thread = threading.local()
 
 
-def card(number=None, name="H100", prefix="GPU-", pci=None):
+def card(number=None, name="H100", prefix="GPU-", pci=None, **more):
     identity = None if number is None else uuid.UUID(int=number)
     vendor_id = f"{prefix}{identity}" if identity else None
-    return accel.DeviceProperties(torch.device("cpu"), name, identity, vendor_id, pci)
+    return accel.DeviceProperties(torch.device("cpu"), name, identity, vendor_id, pci, **more)
 
 
 def offer(*devices):
@@ -38,10 +39,16 @@ def offer(*devices):
     if not hasattr(torch, "npu"):
         add_plugin("npu")
         socket.gethostname = lambda: getattr(this_thread, "host", "node-a")
+        read = Path.read_text
+        Path.read_text = lambda path, *options: (
+            getattr(this_thread, "machine", "a") if path.name == "boot_id" else read(path, *options)
+        )
     accel.register_backend("npu", describe, count=devices.__len__)
 
 
-def job(devices, *, store=None, hosts=None, delays=(), absent=(), timeouts=(), **options):
+def job(
+    devices, *, store=None, hosts=None, machines=None, delays=(), absent=(), timeouts=(), **options
+):
     """The report of each rank that takes part. Rank r describes devices[r]."""
     store = store or dist.HashStore()
     delays = dict(delays)
@@ -50,6 +57,7 @@ def job(devices, *, store=None, hosts=None, delays=(), absent=(), timeouts=(), *
         if index in absent:
             return None
         this_thread.host = f"node-{hosts[index]}" if hosts else "node-a"
+        this_thread.machine = (machines or hosts or "a" * len(devices))[index]
         time.sleep(delays.get(index, 0))
         own = {**options, "timeout": timeouts[index]} if timeouts else options
         return accel.audit(
@@ -78,6 +86,9 @@ def test_a_lone_process_and_the_stored_format(monkeypatch):
     assert (record["pid"], record["torch_version"]) == (os.getpid(), torch.__version__)
     assert record["runtime_version"] == (torch.version.cuda and f"cuda {torch.version.cuda}")
     record.update(pid=1, torch_version="2.16.0", runtime_version="cuda 13.2")
+    made = datetime.datetime.fromisoformat(document["created_at"])
+    assert abs(made.timestamp() - time.time()) < 60
+    document["created_at"] = "2026-12-25T12:00:00+00:00"
     assert document == json.loads((ROOT / "test/data/audit_v1.json").read_text())
 
 
@@ -124,6 +135,72 @@ def test_what_counts_as_one_device(devices, hosts, kind):
     assert verdict(job([0, 1], hosts=hosts)[0]) == ([(kind, severity, [0, 1])] if kind else [])
 
 
+AMD = {"vendor": "amd", "pci": PCI}
+
+
+@pytest.mark.parametrize(
+    ("device", "hosts", "machines", "is_shared"),
+    [
+        (card(1, "Thor", is_integrated=True), "ab", "ab", False),
+        (card(1, "Thor", is_integrated=True), "ab", "aa", True),
+        (card(1, prefix=""), "aa", "ab", False),
+        (card(**AMD), "aa", "ab", False),
+        (card(**AMD), "ab", "aa", True),
+        (card(1, prefix="", **AMD), "ab", "aa", True),
+        (card(1), "aa", "ab", True),
+        (card(name="A100 MIG 1g.5gb", pci=PCI), "aa", "aa", False),
+        # Without a boot id, the name decides.
+        (card(**AMD), "aa", ["", ""], True),
+        (card(**AMD), "ab", ["", ""], False),
+    ],
+)
+def test_a_machine_is_known_by_its_boot_id(device, hosts, machines, is_shared):
+    offer(device)
+    findings = job([0, 0], hosts=hosts, machines=machines)[0].findings
+    named = tuple(sorted({f"node-{host}" for host in hosts}))
+    assert [(f.kind, f.hosts) for f in findings] == [("shared_device", named)] * is_shared
+
+
+def test_partitions_that_show_their_cards_id():
+    offer(*[card(1, prefix="", **AMD)] * 3)
+    assert job([0, 1, 2])[0].findings == []
+    assert verdict(job([0, 1, 2, 1])[0]) == [("shared_device", "error", [1, 3])]
+    # Another container may number the same card otherwise.
+    assert verdict(job([0, 1], hosts="ab", machines="aa")[0]) == [
+        ("shared_device", "error", [0, 1])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("field", "usual", "odd", "text"),
+    [
+        ("architecture", "gfx942", "gfx950", "H100 (gfx950) on rank 2"),
+        ("compute_units", 132, 114, "H100 (114 compute units) on rank 2"),
+        ("total_memory", 80 * 2**30, 40 * 2**30, "against H100 (80 GiB) on 2 of 3"),
+        ("total_memory", 16 * 2**30, 15 * 2**30, None),
+        ("compute_units", 132, None, None),
+    ],
+)
+def test_one_name_on_different_hardware(field, usual, odd, text):
+    offer(*(card(n, **{field: value}) for n, value in enumerate([usual, usual, odd], 1)))
+    report = job([0, 1, 2])[0]
+    assert verdict(report) == [("mixed_hardware", "warning", [2])] * bool(text)
+    assert (text or "ranks 0-2: H100") in " ".join(str(report).split())
+
+
+def test_findings_name_their_hosts_and_cards_and_strict_fails_on_a_warning():
+    offer(*(card(n + 1, "T4" if n in (1, 4) else "H100", pci=f"0000:0{n}:00.0") for n in range(6)))
+    report = job(range(6), hosts="aabbcc")[0]
+    (finding,) = report.findings
+    assert (report.ok, finding.hosts) == (True, ("node-a", "node-c"))
+    assert "ranks 1,4 (node-a at 0000:01:00.0, node-c at 0000:04:00.0)" in finding.message
+    strict = job(range(6), hosts="aabbcc", strict=True)
+    assert [(report.ok, report.findings) for report in strict] == [(False, [finding])] * 6
+    with pytest.raises(RuntimeError, match="1 warning, failed as strict"):
+        strict[1].raise_for_errors()
+    assert job([0, 2], strict=True)[0].ok
+
+
 def test_advice_on_sharing_and_allowing_it():
     offer(card(1), card(2))
     assert "set_device_index" in job([None, None])[0].findings[0].message
@@ -150,7 +227,7 @@ error query_failed: rank 6 (node-a) could not describe the device: ValueError: d
   of range for 'npu': valid indices are 0 to 4
 error query_failed: no accelerator on rank 5 (node-a), though other ranks have one: no driver
 error shared_device: ranks 2-3 (node-a) share one H100 (GPU-00000000-0000-0000-0000-000000000003).
-  Give each rank a device of its own: check the masks and the ranks per host.
+  Give each rank a device of its own: check the visibility variables and the ranks per host.
 error unexpected_device: A100 on rank 0 (node-a) does not match the required name '^H100'.
 error unexpected_device: no accelerator on rank 5 (node-a) does not match the required name '^H100'.
 warning mixed_hardware: A100 on rank 0 (node-a), against H100 on 3 of 4 ranks: the slowest sets the
@@ -208,6 +285,86 @@ def test_a_query_that_hangs_is_a_finding():
     assert time.monotonic() - began < 2
     assert verdict(report) == [("query_failed", "error", [0])]
     assert "no answer within the timeout" in report.findings[0].message
+
+
+@at_once([0, 1], ["hangs", "is slow"])
+def test_a_rank_whose_driver_hangs_is_not_missing(rank, trouble):
+    def describe(index):
+        time.sleep((index == rank) * (600 if trouble == "hangs" else 1))
+        return card(index + 1)
+
+    offer()
+    accel.register_backend("npu", describe, count=lambda: 3)
+    # The healthy ranks' deadline comes first.
+    report = job([0, 1, 2], hosts="abc", delays={rank: 0.5}, timeout=3)[0]
+    expected = [("query_failed", (rank,), (f"node-{'ab'[rank]}",))] * (trouble == "hangs")
+    assert [(f.kind, f.ranks, f.hosts) for f in report.findings] == expected
+    assert "pending" not in report.to_json()
+
+
+def processes(claims, delays=(0, 0, 0), **options):
+    """The report of each process, which claims a rank and a size and has a host of its own."""
+    offer(card(1), card(2), card(3, "T4"))
+    store = dist.HashStore()
+
+    def process(index):
+        this_thread.host = f"node-{index}"
+        time.sleep(delays[index])
+        rank, size = claims[index]
+        return accel.audit(
+            device=index, store=store, rank=rank, world_size=size, timeout=2, **options
+        )
+
+    return in_threads(process, len(claims))
+
+
+@at_once([([0, 1, 1], 2, ("node-1", "node-2")), ([0, 0, 2], 3, ("node-0", "node-1"))])
+def test_two_processes_with_one_rank(case):
+    ranks, size, hosts = case
+    for report in processes([(rank, size) for rank in ranks], delays=(0.3, 0, 0)):
+        assert (report.findings[0].kind, report.findings[0].hosts) == ("inconsistent_job", hosts)
+        assert f"more than one process claims to be rank {ranks[1]}" in str(report)
+        assert "raise the timeout" not in str(report)
+
+
+def test_a_second_process_that_comes_after_the_verdict_names_the_cause():
+    *first, late = processes([(0, 2), (1, 2), (1, 2)], delays=(0, 0, 0.5))
+    assert [report.ok for report in (*first, late)] == [True, True, False]
+    assert "more than one process claims to be rank 1 (node-1, node-2)" in str(late)
+
+
+@at_once([[3, 3, 4], [4, 3, 3]])
+def test_ranks_that_disagree_on_the_size(sizes):
+    for report in processes(list(enumerate(sizes))):
+        assert "the ranks disagree on the job's size" in report.findings[0].message
+        assert (report.ok, "raise the timeout" in str(report)) == (False, False)
+
+
+def test_a_barrier_brings_a_late_rank_back_into_step():
+    offer(card(1), card(2))
+    store, barrier = dist.HashStore(), threading.Barrier(2)
+
+    def rank(index):
+        time.sleep(2 * index)
+        first = accel.audit(device=index, store=store, rank=index, world_size=2, timeout=1)
+        barrier.wait()
+        return verdict(first), accel.audit(device=index, store=store, rank=index, world_size=2).ok
+
+    assert in_threads(rank, 2) == [([("missing_rank", "error", [1])], True)] * 2
+
+
+def test_a_store_that_lacks_a_method():
+    class Etcd(dist.Store):
+        set = get = check = add = wait = None
+
+    store = Etcd()
+    for given in (store, dist.PrefixStore("job", store)):
+        with pytest.raises(TypeError, match="Etcd, which has no compare_set"):
+            accel.audit(store=given, rank=0, world_size=2)
+
+
+def test_a_waiting_rank_asks_less_often_in_a_larger_job():
+    assert requests_a_second(world_size=4_000, seconds=2) < 25_000
 
 
 @at_once([1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])
@@ -285,6 +442,22 @@ def test_mixed_software_names_the_minority():
     assert (report.ok, verdict(report)) == (True, [("mixed_software", "warning", [0])])
 
 
+def test_mixed_drivers_count_only_where_they_are_known():
+    offer(card(1))
+    versions = [None, "595", "595", "535"]
+    records = others(5, lambda rank, record: record.update(driver_version=versions[rank - 1]))
+    report = as_rank_0(list(records))
+    assert verdict(report) == [("mixed_driver", "warning", [4])]
+    assert "driver 535 on rank 4 (node-a), against driver 595" in report.findings[0].message
+
+
+def test_records_of_the_first_release_are_judged():
+    offer(card(1))
+    old = json.loads((ROOT / "test/data/9c6c32e/audit.json").read_text())["records"][0]
+    report = as_rank_0([json.dumps({**old, "rank": rank}) for rank in (1, 2)])
+    assert verdict(report)[0] == ("shared_device", "error", [1, 2])
+
+
 def test_the_summary_of_a_large_and_broken_job_fits_a_screen():
     def change(rank, record):
         record.update(host=f"host-{rank // 8}" * 30, torch_version=f"2.{rank % 99}")
@@ -344,6 +517,7 @@ def test_a_store_that_freezes_or_dies(fate, tmp_path):
         ({"timeout": -1}, ValueError, "timeout"),
         ({"device": 1.0}, TypeError, "device"),
         ({"allow_shared": "no"}, TypeError, "allow_shared"),
+        ({"strict": 1}, TypeError, "strict"),
         ({"store": "tcp://"}, TypeError, "store"),
         ({"store": dist.HashStore()}, ValueError, "rank and world_size"),
         ({"rank": 2, "world_size": 2}, ValueError, "rank 2 is not in"),

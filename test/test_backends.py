@@ -138,7 +138,7 @@ def test_partitions_never_claim_what_they_share(identities, own):
 def test_a_partition_whose_neighbours_are_hidden():
     modes = {"0000:01:00.0": b"TPX\n", "0000:02:00.0": b"SPX\n"}
     Path.read_bytes = lambda path: modes[path.parent.name]  # sysfs
-    assert mi300([1, 2], [1, 2]) == [("1", None), ("2", "0000:02:00.0")]
+    assert mi300([1, 2], [1, 2]) == [(None, None), ("2", "0000:02:00.0")]
 
 
 @pytest.mark.cuda

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import os
+import sys
 
 import pytest
 from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
-from helpers import cli
+from helpers import cli, python, run
 from simulated_cuda import H100, plug_in
 
 
@@ -99,3 +100,45 @@ def test_a_wrong_call(arguments, message):
     result = cli(*arguments, status=2)
     assert message in result.stderr
     assert result.stdout == ""
+
+
+def shell(script, folder, **options):
+    audit = f'audit() {{ {python()} -m torch_accel_ext audit "$@"; }}'
+    return run("bash", "-c", f"set -o pipefail; {audit}; {script}", cwd=folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "redirection"),
+    [
+        ("/dev/stdout", ">log"),
+        ("log", ">log"),
+        ("/dev/stderr", "2>log >&2"),
+        ("/dev/stdout", "|cat >log"),
+    ],
+)
+def test_output_adds_to_a_stream_or_a_log(tmp_path, target, redirection):
+    shell(f"(echo before; audit --output {target}; echo after) {redirection}", tmp_path)
+    log = (tmp_path / "log").read_text()
+    document, end = json.JSONDecoder().raw_decode(log, len("before\n"))
+    assert (log[:7], document["ok"], log[-6:]) == ("before\n", True, "after\n")
+    assert log[end:].startswith("\nHardware audit")
+
+
+def test_output_adds_to_any_open_log_and_an_ordinary_file_keeps_its_mode(tmp_path):
+    for name in ("log", "file"):
+        (tmp_path / name).write_text("before\n")
+        (tmp_path / name).chmod(0o640)
+    shell(f"{sys.executable} -m torch_accel_ext audit --output /dev/fd/7 7>>log", tmp_path)
+    assert (tmp_path / "log").read_text().startswith("before\n{")
+    shell("ln -s file link; audit --output link", tmp_path)
+    assert json.loads((tmp_path / "file").read_text())["ok"] is True
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [">&-", "| true", "--json | true"])
+def test_a_closed_stdout_ends_quietly_with_the_verdict(tmp_path, ending):
+    for options, status in [("--output out", 0), ("--require-name none", 1)]:
+        script = f"{sys.executable} -m torch_accel_ext audit {options} {ending}"
+        assert shell(script, tmp_path, status=status).stderr == ""
+    assert json.loads((tmp_path / "out").read_text())["ok"] is True

@@ -85,6 +85,63 @@ def test_a_default_torch_load_opens_a_checkpoint_and_only_our_classes_are_allowe
     assert run_python(code).stdout == f"{A100} {report} {report.to_json()}\n"
 
 
+def holds(new, old):
+    """Whether a document has all of another, and perhaps more keys."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+def test_a_stored_audit_opens_whole():
+    with accel.testing.fake_devices([A100]):
+        report = accel.audit(require_name="H100", strict=True)
+    document = json.loads(report.to_json())
+    opened = accel.AuditReport.from_dict(document)
+    assert (opened, str(opened), opened.to_dict()) == (report, str(report), document)
+    document["later"] = document["records"][0]["later"] = [1]
+    assert accel.AuditReport.from_dict(document).to_dict() == document
+
+    old = json.loads((OLD / "audit.json").read_text())
+    opened = accel.AuditReport.from_dict(old)
+    assert holds(opened.to_dict(), old)
+    assert str(opened) == str(pickle.loads((OLD / "report.pickle").read_bytes()))
+    assert opened.findings[0].hosts == ("node-a",)
+
+
+def test_the_text_of_a_stored_audit_stays_text():
+    text = (
+        (OLD / "audit.json")
+        .read_text()
+        .replace("A100", r"\u001b[2J\r")
+        .replace("shared_", r"\u009b")
+    )
+    assert str(accel.AuditReport.from_dict(json.loads(text))).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda d: d.update(schema_version=2),
+            "has schema_version 2, and this release reads only 1",
+        ),
+        (lambda d: d.clear(), "schema_version is missing"),
+        (lambda d: d.update(world_size="2"), "world_size must be int"),
+        (lambda d: d.update(ok=True), "contradicts the findings"),
+        (lambda d: d["records"][1].pop("host"), r"records\[1\] lacks a key"),
+        (lambda d: d["findings"].append(None), r"findings\[1\] is no object"),
+        (lambda d: d["findings"][0].update(severity="fatal"), "severity is 'fatal'"),
+        (lambda d: d["findings"][0].update(ranks=["0"]), "ranks must hold only int"),
+    ],
+)
+def test_a_malformed_audit_names_the_cause(change, message):
+    change(document := json.loads((OLD / "audit.json").read_text()))
+    with pytest.raises(ValueError, match=message):
+        accel.AuditReport.from_dict(document)
+
+
 def test_what_the_first_release_stored_opens_whole():
     document = json.loads((OLD / "audit.json").read_text())
     assert [from_dict(record["device"]) for record in document["records"]] == [OLD_A100] * 2
@@ -94,5 +151,6 @@ def test_what_the_first_release_stored_opens_whole():
     for properties, report in (pickled, saved):
         assert (properties, hash(properties)) == (OLD_A100, hash(OLD_A100))
         assert vars(properties)["capability"] is None
-        assert report.to_dict() == document
+        assert holds(report.to_dict(), document)
+        assert (report.findings[0].hosts, report.created_at, report.strict) == ((), None, False)
         assert "ranks 0-1: NVIDIA A100-SXM4-40GB\nerror shared_device" in str(report)

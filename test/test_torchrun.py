@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import socket
 import textwrap
+import time
 
 import pytest
 
@@ -72,6 +74,8 @@ def test_a_shared_device_fails_unless_allowed():
     env = {**variables(), "CUDA_VISIBLE_DEVICES": "1"}
     result = torchrun(2, *AUDIT, "--json", env=env, status=1)
     assert verdict(result.stdout) == [("shared_device", [0, 1])]
+    assert "error shared_device" in result.stderr.partition("Root Cause")[2]
+    torchrun(2, *AUDIT, "--allow-shared", "--strict", env=env, status=1)
     assert "warning shared_device" in torchrun(2, *AUDIT, "--allow-shared", env=env).stdout
 
 
@@ -113,7 +117,7 @@ def test_the_job_in_the_readme():
     output = two_nodes([[], []], envs, status=1)
 
     def without_host_and_wrapping(text):
-        return re.sub(r"(ranks? [\d-]+) \(\S+\)", r"\1", " ".join(text.split()))
+        return re.sub(r"(ranks? [\d-]+) \([^ )]+", r"\1", " ".join(text.split()))
 
     assert "error shared_device: ranks 2-3" in output
     readme = (ROOT / "README.md").read_text()
@@ -139,6 +143,49 @@ def test_a_rank_that_never_arrives_and_a_malformed_record(script):
     """)
     result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
     assert verdict(result.stdout) == [("missing_rank", [1]), ("query_failed", [2])]
+
+
+@cuda
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_driver_that_hangs_on_one_rank(script, rank):
+    path = script(f"""
+        from torch_accel_ext.__main__ import main
+        if rank == {rank}:
+            os.environ["SIMULATED_CUDA_FAULT"] = "hang"
+            time.sleep(0.5)
+        raise SystemExit(main(["audit", "--json", "--timeout", "3"]))
+    """)
+    result = torchrun(2, path, env=variables(TWINS), status=1)
+    (finding,) = json.loads(result.stdout)["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("query_failed", [rank])
+    assert finding["hosts"] == [socket.gethostname()]
+
+
+@pytest.mark.parametrize("call", ["main(['audit', '--require-name', 'none'])", "in_a_script()"])
+def test_the_report_gets_out_though_a_rank_stalls_after_the_verdict(script, call):
+    path = script(f"""
+        from torch_accel_ext.__main__ import main
+
+        def in_a_script():
+            report = accel.audit(require_name="none")
+            print(report, flush=True) if rank == 0 else time.sleep(0.5)
+            return 1
+
+        # Rank 2 enters the round that rank 0 leads, and stalls. Rank 1 then completes it.
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        if rank == 2:
+            store.wait(["torch_accel_ext/audit/3/0/outcome"])
+            sleep = time.sleep
+            time.sleep = lambda seconds: (store.set("stalled", "."), sleep(100))
+            accel.audit()
+        if rank == 1:
+            store.wait(["stalled"])
+        raise SystemExit({call})
+    """)
+    began = time.monotonic()
+    result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
+    assert "Hardware audit of 3 ranks: 1 error" in result.stdout
+    assert time.monotonic() - began < 30
 
 
 def test_without_rank_0_the_others_say_why():

@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
-_TOO_LATE = "no answer within the timeout"
+TOO_LATE = "no answer within the timeout"
 
 
 class Deadline:
@@ -28,20 +28,16 @@ class Deadline:
     def left(self) -> float:
         return self.end - time.monotonic()
 
-    def keep_closing_time(self) -> None:
-        """Let a rank whose driver used up the timeout still learn the verdict."""
-        self.cutoff = max(self.cutoff, time.monotonic())
-
     def expire(self) -> None:
         self.cutoff = time.monotonic() - self.closing
 
     def sleep(self, seconds: float) -> None:
         if self.left() <= 0:
-            raise TimeoutError(_TOO_LATE)
+            raise TimeoutError(TOO_LATE)
         time.sleep(seconds)
 
 
-def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
+def in_background(function: Callable[[], _Result]) -> Future[_Result]:
     """Call from a thread that can be abandoned: a frozen store or driver ignores every timeout."""
     outcome: Future[_Result] = Future()
 
@@ -52,6 +48,14 @@ def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
             outcome.set_exception(error)
 
     threading.Thread(target=call, name="torch_accel_ext.audit", daemon=True).start()
+    return outcome
+
+
+def result_in_time(outcome: Future[_Result], seconds: float) -> _Result:
     if not wait([outcome], max(seconds, 0.1)).done:
-        raise TimeoutError(_TOO_LATE)
+        raise TimeoutError(TOO_LATE)
     return outcome.result()
+
+
+def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
+    return result_in_time(in_background(function), seconds)

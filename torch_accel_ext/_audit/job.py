@@ -5,18 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import inspect
 import os
 import socket
 import time
+import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 
+from .._properties import fits
 from .._torch_private import default_store
+from . import launchers
 from .deadline import Deadline
 
 # Set in a store that rank 0 has opened for the audit alone.
 _WILL_CLOSE = "torch_accel_ext/audit/will_close"
+# Below torchrun's 29500, Kubernetes' node ports and the ports that Linux hands out.
+_PORTS = range(12000, 29000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +32,14 @@ class Job:
 
     rank: int
     world_size: int
+    place: launchers.Place | None
     store: dist.Store | None = None
     address: tuple[str, int] | None = None
     is_hosted_by_rank_0: bool = False
+    # Whether the store is torchrun's, and so outlives rank 0.
+    is_torchruns: bool = False
+    # Keeps this job's keys apart from those of another that has the same port.
+    prefix: str | None = None
 
     @property
     def connects_to_rank_0(self) -> bool:
@@ -52,14 +64,21 @@ class Job:
             if time.monotonic() >= deadline.cutoff:
                 raise refusal
             deadline.sleep(0.05)
-        store = dist.TCPStore(
-            *self.address,
-            is_master=is_host,
-            timeout=datetime.timedelta(seconds=max(deadline.left(), 1)),
-            wait_for_workers=False,
-            multi_tenant=True,
-            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",  # As init_process_group does.
-        )
+        options: dict[str, Any] = {
+            "timeout": datetime.timedelta(seconds=max(deadline.left(), 1)),
+            "wait_for_workers": False,
+            "multi_tenant": True,
+            "use_libuv": os.environ.get("USE_LIBUV", "1") == "1",  # As init_process_group does.
+        }
+        store: dist.Store
+        try:
+            store = dist.TCPStore(*self.address, is_master=is_host, **options)
+        except RuntimeError:
+            if refusal or not is_host:
+                raise
+            # The port is another job's audit's, or that of a process which claims rank 0 too.
+            store = dist.TCPStore(*self.address, **options)
+        store = dist.PrefixStore(self.prefix, store) if self.prefix else store
         if refusal:
             store.set(_WILL_CLOSE, ".")
         return store
@@ -87,41 +106,77 @@ class Job:
 
 
 def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -> Job:
-    """What was passed, else the default process group, else torchrun's environment."""
+    """What was passed, else the default process group, else what the launcher says."""
     if store is not None and not isinstance(store, dist.Store):
         raise TypeError(f"store must be a torch.distributed.Store, not {type(store).__name__}")
+    for name, given in (("rank", rank), ("world_size", world_size)):
+        if not (given is None or fits(given, int)):
+            raise TypeError(f"{name} must be an int, not {given!r}")
     if dist.is_available() and dist.is_initialized():
         store = default_store() if store is None else store
         rank = dist.get_rank() if rank is None else rank
         world_size = dist.get_world_size() if world_size is None else world_size
-    rank = _number("rank", rank)
-    world_size = _number("world_size", world_size)
+    place = None
+    try:
+        place = launchers.find()
+    except ValueError:
+        if rank is None or world_size is None:
+            raise
+    if rank is None:
+        rank = place.rank if place else launchers.number("RANK")
+    # A batch script often exports WORLD_SIZE for the steps that it will start.
+    if world_size is None and (place or rank is not None or "SLURM_JOB_ID" not in os.environ):
+        world_size = place.size if place else launchers.number("WORLD_SIZE")
     if (store is None and not rank and world_size is None) or (world_size == 1 and not rank):
-        return Job(0, 1)
+        return Job(0, 1, place)
     if rank is None or world_size is None:
         raise ValueError("pass both rank and world_size, or set RANK and WORLD_SIZE")
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is not in a job with world_size {world_size}")
+    if place and (place.rank, place.size) != (rank, world_size):
+        place = place._replace(first_host=None, size=0)  # Its layout is not that of this group.
     if store is not None:
-        return Job(rank, world_size, store)
+        _check_methods(store)
+        return Job(rank, world_size, place, store)
+    # With RANK, the ranks may be of several launches, and of release 0.1.
+    prefix = place.job_id if place and place.size and "RANK" not in os.environ else None
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    address = _address(place, world_size)
+    return Job(rank, world_size, place, None, address, not is_torchruns, is_torchruns, prefix)
 
-    host, port = os.environ.get("MASTER_ADDR"), _number("master_port", None)
+
+def _address(place: launchers.Place | None, world_size: int) -> tuple[str, int]:
+    host, port = os.environ.get("MASTER_ADDR", "").strip(), launchers.number("MASTER_PORT")
+    if not host and place and place.first_host:
+        host = place.first_host
+        try:
+            socket.getaddrinfo(host, None)
+        except socket.gaierror as error:
+            raise ValueError(
+                f"rank 0's node {host!r} has no address here ({error.strerror}): set MASTER_ADDR"
+            ) from None
+    if port is None and place and place.job_id and place.launcher != "torchrun":
+        port = _PORTS[zlib.crc32(os.fsencode(place.job_id)) % len(_PORTS)]
     if not host or port is None or not 0 < port < 2**16:
         raise ValueError(
-            f"a job of {world_size} ranks needs a store: pass one, call init_process_group "
-            "first, or set MASTER_ADDR and a valid MASTER_PORT, as torchrun does"
+            f"a job of {world_size} ranks needs a store, and the launcher does not say where: on "
+            "every rank, set MASTER_ADDR to the host of rank 0 and MASTER_PORT to a free port there"
         )
-    by_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return Job(rank, world_size, None, (host, port), by_rank_0)
+    return host, port
 
 
-def _number(name: str, given: int | None) -> int | None:
-    if given is not None:
-        if isinstance(given, bool) or not isinstance(given, int):
-            raise TypeError(f"{name} must be an int, not {given!r}")
-        return given
-    text = os.environ.get(name.upper())
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise ValueError(f"{name.upper()} must be a whole number, not {text!r}") from None
+def _check_methods(store: dist.Store) -> None:
+    """A store written in Python may lack some, and torch would then fail an internal assertion."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    classes = type(store).__mro__[: type(store).__mro__.index(dist.Store)]
+    constructors = [vars(kind).get("__init__") for kind in classes]
+    if all(
+        found is None or inspect.isfunction(found) for found in constructors
+    ):  # No class is C++.
+        needed = ("set", "get", "check", "compare_set")
+        if lacking := [name for name in needed if not any(name in vars(k) for k in classes)]:
+            raise TypeError(
+                f"the audit cannot use this {type(store).__name__}, which has no "
+                f"{' and no '.join(lacking)}: pass a TCPStore or a FileStore"
+            )

@@ -29,6 +29,8 @@ class Backend:
     visibility_variables: ClassVar[tuple[str, ...]] = ()
     # The form of a `vendor_id` that is unique across hosts. Others are unique only on one host.
     global_id: ClassVar[re.Pattern[str] | None] = None
+    # The form of a `vendor_id` that all partitions of a card may show.
+    card_id: ClassVar[re.Pattern[str] | None] = None
     # How the `vendor_id` of a part of a card begins.
     partition_prefix: ClassVar[str | None] = None
     dynamo_guards_on_current_device = False
@@ -74,6 +76,10 @@ class Backend:
     def describe(self, index: int) -> DeviceProperties:
         """Called after `count`, with an index below it. The name may be untidy or empty."""
         raise self.unsupported(f"cannot name device {index}")
+
+    def driver_version(self, index: int) -> str | None:
+        """Called after `describe`."""
+        return None
 
     def name_alone(self, index: int) -> str:
         """The name by another way, if there is one. Called after `describe` has raised."""

@@ -17,7 +17,7 @@ from .._text import clean
 from . import child, libcuda
 from .base import TIMEOUT, only_device
 from .module import read_uuid
-from .torch_cuda import TorchCudaBackend
+from .torch_cuda import TorchCudaBackend, kernel_module_version
 
 # Imported and not run as a script, because it may be in a zip file.
 _CHILD = "import sys; sys.path[0] = sys.argv[1]; import libcuda; libcuda.answer(libcuda.{})"
@@ -91,6 +91,12 @@ class CudaBackend(TorchCudaBackend):
         if libcuda.count_if_started() == self._count():
             return self._properties(index, libcuda.describe(index))
         return dataclasses.replace(super().describe(index), vendor=None)
+
+    def driver_version(self, index: int) -> str | None:
+        """Such as "595.45.04 for CUDA 13.2". Only Linux tells the first part."""
+        if not libcuda.count_if_started():
+            return None
+        return " for ".join(filter(None, [kernel_module_version("nvidia"), libcuda.version()]))
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
         devices = self._devices(timeout)

@@ -118,6 +118,13 @@ def describe(index: int) -> Device:
     )
 
 
+def version() -> str:
+    """The newest CUDA that the driver supports."""
+    number = ctypes.c_int()
+    ctypes.CDLL(LIBRARY).cuDriverGetVersion(ctypes.byref(number))
+    return f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
+
+
 def explain(status: int) -> str:
     text = ctypes.c_char_p()
     ctypes.CDLL(LIBRARY).cuGetErrorString(status, ctypes.byref(text))

@@ -10,12 +10,13 @@ import torch
 
 from .._properties import DeviceProperties
 from .module import field
-from .torch_cuda import TorchCudaBackend
+from .torch_cuda import TorchCudaBackend, kernel_module_version
 
 
 class RocmBackend(TorchCudaBackend):
     vendor = "amd"
     runtime = "hip"
+    card_id = re.compile(r"GPU-[0-9a-fA-F]{16}")
     visibility_variables = ("GPU_DEVICE_ORDINAL", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     sources: ClassVar[dict[str, str]] = {
         **TorchCudaBackend.sources,
@@ -26,14 +27,22 @@ class RocmBackend(TorchCudaBackend):
     def fits_this_build(cls) -> bool:
         return bool(torch.version.hip)
 
+    def driver_version(self, index: int) -> str | None:
+        return kernel_module_version("amdgpu")
+
     def from_torch(self, index: int, found: Any) -> DeviceProperties:
         plain = super().from_torch(index, found)
+        if _is_partitioned(plain.pci_bus_id):
+            # Before ROCm 7.0.1 the UUID is the card's too. HIP's version lacks that last digit.
+            has_own = tuple(map(int, re.findall(r"\d+", torch.version.hip or "")[:2])) > (7, 0)
+            plain = dataclasses.replace(
+                plain, pci_bus_id=None, uuid=plain.uuid if has_own else None
+            )
         # The 16 bytes are the ASCII digits that rocminfo prints after "GPU-".
         is_ascii = plain.uuid and re.fullmatch(rb"[0-9a-fA-F]{16}", plain.uuid.bytes)
         return dataclasses.replace(
             plain,
             vendor_id=f"GPU-{is_ascii[0].decode()}" if is_ascii else None,
-            pci_bus_id=None if _is_partitioned(plain.pci_bus_id) else plain.pci_bus_id,
             architecture=(field(found, "gcnArchName", str) or "").partition(":")[0] or None,
         )
 

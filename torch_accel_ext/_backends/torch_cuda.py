@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -61,3 +62,9 @@ class TorchCudaBackend(ModuleBackend):
             capability=None if None in capability else capability,
             **self.from_sources(found),
         )
+
+
+def kernel_module_version(name: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return clean(Path("/sys/module", name, "version").read_bytes()) or None
+    return None

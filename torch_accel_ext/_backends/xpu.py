@@ -5,7 +5,7 @@ from typing import ClassVar
 from uuid import UUID
 
 from .._properties import DeviceProperties
-from .module import ModuleBackend
+from .module import ModuleBackend, field
 
 
 class XpuBackend(ModuleBackend):
@@ -20,6 +20,9 @@ class XpuBackend(ModuleBackend):
         "l2_cache_size": "last_level_cache_size",
         "is_integrated": "is_integrated_gpu",
     }
+
+    def driver_version(self, index: int) -> str | None:
+        return field(self.module.get_device_properties(index), "driver_version", str) or None
 
     def describe(self, index: int) -> DeviceProperties:
         found = super().describe(index)

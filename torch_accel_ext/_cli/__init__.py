@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import io
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -18,12 +17,12 @@ from .._text import printable
 from .._version import __version__
 from ..testing import simulate
 from . import auditing, building, listing, verifying
-from .output import notice
+from .output import drop_stdout, notice
 
 _COMMANDS = {
     "list": (listing.run, "list the accelerator's devices (the default)"),
     "verify": (verifying.run, "compare names and identities with nvidia-smi or xpu-smi"),
-    "audit": (auditing.run, "compare the hardware of a job's ranks; run it under torchrun"),
+    "audit": (auditing.run, "compare the hardware of a job's ranks; use torchrun, srun or mpiexec"),
     "build": (building.run, "compile the extension for this torch, unless that is done"),
 }
 
@@ -83,9 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("list", "verify", "audit"):
         _add_common_options(commands[name], "after")
     add = commands["audit"].add_argument
-    add("--output", type=Path, metavar="FILE", help="write the JSON report here too, atomically")
+    add("--output", type=Path, metavar="FILE", help="write the JSON report here too")
     add("--require-name", type=_pattern, metavar="REGEX", help="what each name must contain")
     add("--allow-shared", action="store_true", help="only warn of ranks that share a device")
+    add("--strict", action="store_true", help="fail on a warning too")
     commands["build"].add_argument(
         "--in-package", action="store_true", help="put the binary where every user finds it"
     )
@@ -114,9 +114,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             except ValueError as error:
                 parser.error(str(error))
         status = _COMMANDS[options.command or "list"][0](options)
-        sys.stdout.flush()
+        print(end="", flush=True)  # Unlike sys.stdout.flush(), this allows a closed stdout.
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        drop_stdout()
         return 1
     except (RuntimeError, OSError, ValueError) as error:
         notice(f"error: {error}")

@@ -1,6 +1,8 @@
 """Results go to stdout and notices to stderr, both free of control characters."""
 
+import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -12,11 +14,18 @@ SIMULATED = "These devices are simulated."
 
 
 def notice(text: str) -> None:
-    sys.stderr.write(f"torch-accel-ext: {printable(text)}\n")
+    if sys.stderr:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"torch-accel-ext: {printable(text)}\n")
+
+
+def drop_stdout() -> None:
+    """After a failed write, so that Python does not try it again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2), flush=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

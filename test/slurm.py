@@ -1,0 +1,74 @@
+"""A real Slurm cluster of two nodes, in a network namespace that has only loopback."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+from helpers import environment, run, wait_for
+
+NODES = ("gpu01", "gpu02")
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=head(127.0.0.1)
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/head.pid
+SlurmdPidFile={folder}/%n.pid
+NodeName=gpu01 NodeAddr=127.0.0.1 Port=7001 CPUs=8
+NodeName=gpu02 NodeAddr=127.0.0.1 Port=7002 CPUs=8
+PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
+"""
+
+
+@contextlib.contextmanager
+def cluster(folder):
+    """Gives a function that runs a command on the head node."""
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "hosts").write_text(f"127.0.0.1 localhost head {' '.join(NODES)}\n")
+    # Each node is a machine of its own, with a name and a boot id.
+    node = "hostname $0; echo boot-$0 > $0.id; mount --bind $0.id /proc/sys/kernel/random/boot_id"
+    script = f"""
+        set -e
+        hostname head; mount --bind hosts /etc/hosts
+        ip link set lo up; ip address add 127.0.0.2/8 dev lo
+        for name in {" ".join(NODES)}; do
+            unshare -mu sh -ec {shlex.quote(f"{node}; exec slurmd -D -N $0")} $name &
+        done
+        touch up
+        exec slurmctld -D
+    """
+    own = {"SLURM_CONF": folder / "slurm.conf", "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    with open(folder / "log", "w") as log:
+        head = subprocess.Popen(
+            ["unshare", "-nmu", "sh", "-c", script],
+            env=environment(own),
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+    def on_head(*command, env=None, **options):
+        enter = "nsenter", "--net", "--mount", "--uts", f"--target={head.pid}", f"--wd={folder}"
+        return run(*enter, *command, env={**own, **(env or {})}, **options)
+
+    try:
+        wait_for((folder / "up").exists, 30)
+        wait_for(lambda: on_head("sinfo", "-ho%D %t", status=None).stdout == "2 idle\n", 60)
+        yield on_head
+    finally:
+        os.killpg(head.pid, signal.SIGKILL)
+        head.wait()
+        sys.stderr.write((folder / "log").read_text()[-3000:])
