@@ -232,7 +232,7 @@ def lint(session: nox.Session) -> None:
 def benchmark(session: nox.Session) -> None:
     """The figures in docs/performance.md."""
     install(session, environment(session, "cuda"))
-    for script in ("audit_scale", "queries"):
+    for script in ("queries", "audit_scale"):
         run(session, "python", f"benchmarks/{script}.py")
 
 

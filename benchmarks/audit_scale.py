@@ -1,8 +1,10 @@
 """Times the audit of large jobs through a real TCPStore on loopback, and checks the targets."""
 
 import concurrent.futures
+import gc
 import json
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -10,6 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -20,7 +23,7 @@ import torch_accel_ext as accel
 from torch_accel_ext._audit.exchange import key
 
 SIZES = (1_000, 10_000, 30_000, 100_000)
-LIVE_CLIENTS, CLIENT_PROCESSES = 1_000, 4
+LIVE_CLIENTS = 1_000
 REPEATS = 5
 
 
@@ -54,6 +57,7 @@ def judge_stored(port: int, size: int) -> tuple[float, float, float]:
     with accel.testing.fake_devices([gpu(0)]):
         accel.audit()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        gc.collect()
         began = time.perf_counter()
         report = accel.audit(store=store, rank=0, world_size=size)
         seconds = time.perf_counter() - began
@@ -61,6 +65,7 @@ def judge_stored(port: int, size: int) -> tuple[float, float, float]:
     assert (len(report.records), [f.kind for f in report.findings]) == (size, ["mixed_hardware"])
     del report
     keys = [key(size, "record", rank) for rank in range(size)]
+    gc.collect()
     began = time.perf_counter()
     parsed = [
         json.loads(v) for at in range(0, size, 256) for v in store.multi_get(keys[at : at + 256])
@@ -97,66 +102,55 @@ def stored_records() -> tuple[str, bool]:
     return tabulate(rows, headers, "github", intfmt=",", floatfmt=formats), rows[1][3] <= 2
 
 
-def barrier(store: dist.Store, rank: int) -> None:
+def barrier(port: int, rank: int) -> None:
+    store = dist.TCPStore("127.0.0.1", port)
     if store.add("arrived", 1) == LIVE_CLIENTS:
         store.set("done", ".")
     store.wait(["done"])
 
 
-def audit(store: dist.Store, rank: int) -> None:
-    report = accel.audit(
-        device=rank % 8, store=store, rank=rank, world_size=LIVE_CLIENTS, allow_shared=True
-    )
+def audit(port: int, rank: int) -> None:
+    store = dist.TCPStore("127.0.0.1", port)
+    report = accel.audit(store=store, rank=rank, world_size=LIVE_CLIENTS)
     assert report.ok, report
 
 
-def run_clients(
-    port: int, ranks: range, work: Callable[[dist.Store, int], None], start: Any
-) -> list[float]:
-    """A thread and a connection for each rank. Returns when all began, were connected and ended."""
-    connected = threading.Barrier(len(ranks), start.wait)
-
-    def client(rank: int) -> tuple[float, float]:
-        store = dist.TCPStore("127.0.0.1", port)
-        connected.wait()
-        ready = time.monotonic()
-        work(store, rank)
-        return ready, time.monotonic()
-
-    with accel.testing.fake_devices(map(gpu, range(2, 10))):
-        for index in range(8):
-            accel.audit(device=index)
-        start.wait()
-        began = time.monotonic()
-        with concurrent.futures.ThreadPoolExecutor(len(ranks)) as pool:
-            ready, ended = zip(*pool.map(client, ranks), strict=True)
-    return [began, min(ready), max(ended)]
+def client(rank: int, orders: Connection) -> None:
+    with accel.testing.fake_devices([gpu(rank)]):
+        while True:
+            work, port = orders.recv()
+            began = time.process_time()
+            work(port, rank)
+            orders.send((time.monotonic(), time.process_time() - began))
 
 
 def live_clients() -> tuple[str, bool]:
-    context = multiprocessing.get_context("forkserver")
-    seconds: dict[object, list[tuple[float, float]]] = {barrier: [], audit: []}
-    with context.Manager() as manager, context.Pool(CLIENT_PROCESSES) as pool:
-        for work in [barrier, audit] * REPEATS:
-            store, start = (
-                dist.TCPStore("127.0.0.1", 0, is_master=True),
-                manager.Barrier(CLIENT_PROCESSES),
-            )
-            shares = [
-                range(first, LIVE_CLIENTS, CLIENT_PROCESSES) for first in range(CLIENT_PROCESSES)
-            ]
-            times = pool.starmap(
-                run_clients, [(store.port, ranks, work, start) for ranks in shares], 1
-            )
-            began, ready, ended = zip(*times, strict=True)
-            seconds[work].append((max(ended) - min(began), max(ended) - min(ready)))
-    theirs, ours = ([*map(statistics.median, zip(*runs, strict=True))] for runs in seconds.values())
-    labels = "with connecting", "once connected"
-    rows = [[label, a, b, a / b] for label, a, b in zip(labels, ours, theirs, strict=True)]
-    headers = [f"{LIVE_CLIENTS:,} live clients", "audit, s", "barrier, s", "ratio"]
-    return tabulate(rows, headers, "github", floatfmt=("", ".2f", ".2f", ".1f")), ours[
-        0
-    ] <= 3 * theirs[0]
+    """Each client is a process. It connects, and then takes part in a barrier or an audit."""
+    accel.audit(device="cpu")
+    gc.freeze()  # The clients then share this process's pages.
+    context, pipes, processes = multiprocessing.get_context("fork"), [], []
+    for rank in range(LIVE_CLIENTS):
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=client, args=(rank, theirs), daemon=True))
+        processes[-1].start()
+        pipes.append(ours)
+    runs: dict[str, list[tuple[float, float]]] = {"barrier": [], "audit": []}
+    for work in [barrier, audit] * (REPEATS + 1):
+        store, began = dist.TCPStore("127.0.0.1", 0, is_master=True), time.monotonic()
+        for pipe in pipes:
+            pipe.send((work, store.port))
+        ends, costs = zip(*(pipe.recv() for pipe in pipes), strict=True)
+        runs[work.__name__].append((max(ends) - began, statistics.median(costs) * 1e3))
+    for process in processes:
+        process.kill()
+    # The first round pays for copying pages after the fork.
+    rows = {name: [*map(statistics.median, zip(*r[1:], strict=True))] for name, r in runs.items()}
+    ratio = rows["audit"][0] / rows["barrier"][0]
+    headers = [f"{LIVE_CLIENTS:,} live clients", "seconds", "CPU ms a client"]
+    table = tabulate(
+        [[name, *row] for name, row in rows.items()], headers, "github", floatfmt=".2f"
+    )
+    return f"{table}\nratio {ratio:.1f}", ratio <= 3
 
 
 def requests_a_second(world_size: int, seconds: float) -> float:
@@ -188,9 +182,12 @@ def requests_a_second(world_size: int, seconds: float) -> float:
 
 
 def main() -> int:
+    # TCPStore looks up each client's name, and a slow name server would be all that we measure.
+    os.environ["RES_OPTIONS"] = "attempts:0"
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     print(f"torch {torch.__version__}, {accel.get_device_name('cpu')}, median of {REPEATS}\n")
-    results = [stored_records(), live_clients()]
+    results = [live_clients(), stored_records()]
     load = requests_a_second(100_000, 100)
     results.append((f"100,000 waiting ranks: {load:,.0f} requests a second", load < 25_000))
     for text, is_met in results:

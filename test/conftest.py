@@ -27,6 +27,7 @@ import torch
 
 TEST_TIME_LIMIT = 900
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["RES_OPTIONS"] = "attempts:0"  # TCPStore would ask a name server about each client.
 
 
 def _native():

@@ -364,7 +364,7 @@ def test_a_store_that_lacks_a_method():
 
 
 def test_a_waiting_rank_asks_less_often_in_a_larger_job():
-    assert requests_a_second(world_size=4_000, seconds=2) < 25_000
+    assert requests_a_second(world_size=10_000, seconds=2) < 25_000
 
 
 @at_once([1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])

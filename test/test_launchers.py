@@ -40,7 +40,9 @@ def on_twins(*command):
 def test_srun_over_two_nodes(head):
     # Both nodes have the same cards, and the second shows only the last of them.
     choose = '[ $SLURMD_NODENAME = gpu01 ] || export CUDA_VISIBLE_DEVICES=2; exec "$@"'
-    result = head("srun", "-N2", "-n4", *on_twins("sh", "-c", choose, "sh", *AUDIT), status=1)
+    result = head(
+        "srun", "-N2", "--ntasks-per-node=2", *on_twins("sh", "-c", choose, "sh", *AUDIT), status=1
+    )
     document = json.loads(result.stdout)
     assert findings(document) == [("shared_device", [2, 3], ["gpu02"])]
     assert [

@@ -177,14 +177,14 @@ def test_the_report_gets_out_though_a_rank_stalls_after_the_verdict(script, call
             store.wait(["torch_accel_ext/audit/3/0/outcome"])
             sleep = time.sleep
             time.sleep = lambda seconds: (store.set("stalled", "."), sleep(100))
-            accel.audit()
+            accel.audit(device="cpu")
         if rank == 1:
             store.wait(["stalled"])
         raise SystemExit({call})
     """)
     began = time.monotonic()
     result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
-    assert "Hardware audit of 3 ranks: 1 error" in result.stdout
+    assert "error unexpected_device: no accelerator on ranks 0-1" in result.stdout
     assert time.monotonic() - began < 30
 
 

@@ -57,6 +57,11 @@ def key(world_size: int, *parts: object) -> str:
     return "/".join(map(str, ("torch_accel_ext/audit", world_size, *parts)))
 
 
+def _poll_interval(world_size: int) -> float:
+    """Up to half a second, a longer pause saves the store more time than it costs the job."""
+    return max(world_size / _POLLS_PER_SECOND, min(world_size / 2000, 0.5), 0.01)
+
+
 class Exchange:
     """One rank's part in one audit."""
 
@@ -77,7 +82,7 @@ class Exchange:
         self._has_stored_final = False
         self._records: list[Record] = []
         # Store.wait would block other users of the connection, and logs each timeout.
-        self._interval = max(self._world_size / _POLLS_PER_SECOND, 0.01)
+        self._interval = _poll_interval(self._world_size)
 
     def agree(self) -> AuditReport:
         """Take part until there is a verdict."""

@@ -1,7 +1,7 @@
 """Sets of ranks as ranges, such as "0-3,8"."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 
 
 def _ranges(ranks: Iterable[int]) -> list[str]:
@@ -16,7 +16,8 @@ def pack(ranks: Iterable[int]) -> str:
 
 def unpack(text: str, world_size: int) -> tuple[int, ...]:
     bounds = (part.split("-") for part in text.split(",") if part)
-    return tuple(r for b in bounds for r in range(int(b[0]), min(int(b[-1]) + 1, world_size)))
+    runs = (range(int(b[0]), min(int(b[-1]) + 1, world_size)) for b in bounds)
+    return tuple(chain.from_iterable(runs))
 
 
 def phrase(ranks: Sequence[int]) -> str:
