@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
 from pathlib import Path
 from unittest import mock
@@ -89,17 +88,17 @@ def seconds_in_new_process(setup: str, statement: str) -> float:
 
 
 def seconds_to_build() -> float:
-    """The whole command. It runs from a copy of the package that has no binary."""
+    """The command, once torch is imported. It runs from a copy of the package that has no binary."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "torch_accel_ext")
         shutil.copytree(binary.PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "csrc"))
         shutil.copytree(binary.SOURCES, copy / "csrc")
         env = {**os.environ, "TORCH_EXTENSIONS_DIR": f"{folder}/cache", "TMPDIR": folder}
-        command = [sys.executable, "-m", "torch_accel_ext", "build"]
-        began = time.perf_counter()
+        code = "from time import time; from torch_accel_ext._cli import main; t = time()"
+        command = [sys.executable, "-c", f"{code}; main(['build']); print(time() - t)"]
         result = subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
         assert b"compiling" in result.stderr
-        return time.perf_counter() - began
+        return float(result.stdout.splitlines()[-1])
 
 
 def one_time_costs() -> list[Row]:
