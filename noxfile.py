@@ -101,7 +101,7 @@ def cpu(session: nox.Session) -> None:
     for system in ("darwin", "win32"):
         run(session, "mypy", "--platform", system, "torch_accel_ext", "setup.py")
     wheelhouse = str(ENVS / "cpu" / "wheelhouse")
-    run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja")
+    run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja", "tabulate")
     session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(environment(session, "xla")))
     run_tests(session, "recent", "install slow saving")
 

@@ -58,7 +58,15 @@ class Venv:
         for path in self.site.iterdir():
             if path.is_symlink():
                 path.unlink()
-        own = ("torch_accel_ext", "ninja", "pip", "setuptools", "pkg_resources", "_distutils")
+        own = (
+            "torch_accel_ext",
+            "ninja",
+            "tabulate",
+            "pip",
+            "setuptools",
+            "pkg_resources",
+            "_distutils",
+        )
         for path in Path(where.stdout.strip()).iterdir():
             if not (path.name.startswith((*own, "__")) or path.suffix == ".pth"):
                 (self.site / path.name).symlink_to(path)

@@ -49,7 +49,7 @@ def private_names(tree):
             owner, name = "torch", min(parts)
         else:
             continue
-        is_private = re.fullmatch(r"_[^_].*", str(name)) and name != "_exit"
+        is_private = re.fullmatch(r"_[^_].*", str(name)) and name not in ("_exit", "_replace")
         if is_private and not re.match(r"self$|super\(|extension|_torch_xla", owner):
             yield name
 

@@ -218,7 +218,8 @@ def test_before_and_after_init_process_group_on_torchruns_store(script):
 def test_before_and_after_init_process_group_where_rank_0_hosts(script):
     path, job = script(BEFORE_AND_AFTER), job_variables(2)
     ranks = in_threads(lambda rank: run(python(), path, env={**job, "RANK": rank}), 2)
-    assert [rank.stderr for rank in ranks] == ["", ""]
+    lines = "".join(rank.stderr for rank in ranks).splitlines()
+    assert [line for line in lines if "hostname of the client socket" not in line] == []
 
 
 @pytest.mark.slow

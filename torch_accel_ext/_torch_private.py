@@ -137,6 +137,11 @@ def register_device_module(device_type: str, module: ModuleType) -> None:
     torch._register_device_module(device_type, module)
 
 
+def disarm_host_cache() -> None:
+    """For an accelerator without a cache of pinned memory. torch 2.13 would crash emptying it."""
+    vars(torch._C)["_accelerator_emptyHostCache"] = lambda: None
+
+
 def default_store() -> Any:
     """The store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()

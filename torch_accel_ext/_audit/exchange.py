@@ -160,12 +160,20 @@ class Exchange:
                     received[rank] = entry = record.decode(rank, value)
                     if entry and entry.pop("pending", False):
                         pending.add(rank)
-            if is_last_look or (len(received) == self._world_size and not pending):
+            is_complete = len(received) == self._world_size and not pending
+            if is_last_look or (
+                is_complete and (now >= earliest or self._have_all_followed(arrivals))
+            ):
                 verdict = self._judge_round(received, self._store.get(self._key("arrivals")))
                 self._records = verdict.records
                 return self._close(verdict, received)
             self._pause(min(self._interval / 4, self._deadline.closing / 16))
         return outcome
+
+    def _have_all_followed(self, arrivals: bytes) -> bool:
+        """Whether all who waited in the last round are in this one. Two may claim one rank."""
+        waiting = self._read(self._key("arrivals", back=1)).split(b",")
+        return not waiting[1:] or set(arrivals.split(b",")).issuperset(waiting)
 
     def _judge_round(self, received: dict[int, Record | None], arrivals: bytes) -> AuditReport:
         signed = set(_SIGNED.findall(arrivals))

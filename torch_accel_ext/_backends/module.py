@@ -46,8 +46,8 @@ class ModuleBackend(Backend):
         return getattr(self.module, function, lambda: default)()
 
     def _call_through_torch(self, function: str, default: Any = None) -> Any:
-        """torch_tpu refuses other callers. torch 2.6 would ask the guard, which may be missing."""
-        if RELEASE >= (2, 7) and hasattr(self.module, function) and self._is_torchs_accelerator():
+        """torch_tpu refuses other callers. Before 2.8, torch asks a guard that may be missing."""
+        if RELEASE >= (2, 8) and hasattr(self.module, function) and self._is_torchs_accelerator():
             return getattr(torch.accelerator, function)()
         return self._call(function, default)
 

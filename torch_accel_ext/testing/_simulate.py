@@ -43,6 +43,7 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     if is_first:
         torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
         _torch_private.register_device_module(DEVICE_TYPE, _device_module)
+        _torch_private.disarm_host_cache()
         # Recent releases remember the accelerator from before.
         getattr(torch.get_device_module, "cache_clear", lambda: None)()
         if torch.distributed.is_available():
