@@ -142,3 +142,15 @@ def test_a_closed_stdout_ends_quietly_with_the_verdict(tmp_path, ending):
         script = f"{sys.executable} -m torch_accel_ext audit {options} {ending}"
         assert shell(script, tmp_path, status=status).stderr == ""
     assert json.loads((tmp_path / "out").read_text())["ok"] is True
+
+
+def test_audit_asks_a_plugin_in_the_main_thread(tmp_path):
+    (tmp_path / "vendor.py").write_text(
+        "import helpers, threading\n"
+        "def properties(index):\n"
+        "    assert threading.current_thread() is threading.main_thread()\n"
+        "    return {'name': 'Chip'}\n"
+        "helpers.add_plugin('npu', get_device_properties=properties)"
+    )
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])
+    assert "rank 0: Chip" in cli("--import", "vendor", "audit", env={"PYTHONPATH": path}).stdout

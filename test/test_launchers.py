@@ -130,6 +130,17 @@ def srun(rank, size=2, nodes="localhost"):
         ("openmpi", lambda rank: {**open_mpi(rank), "RANK": 0, "WORLD_SIZE": 1}),
         ("slurm", lambda rank: {**srun(rank), "PMI_RANK": rank, "PMI_SIZE": 2}),
         ("slurm", lambda rank: {**srun(rank), "RANK": rank, "WORLD_SIZE": 2}),
+        (
+            "slurm",
+            lambda r: {
+                **srun(r),
+                "RANK": r,
+                "WORLD_SIZE": 2,
+                "LOCAL_RANK": r,
+                "PMI_RANK": r,
+                "PMI_SIZE": 2,
+            },
+        ),
         ("slurm", lambda rank: {**srun(rank, nodes="gone[1-2]"), "MASTER_ADDR": "127.0.0.1"}),
     ],
 )
@@ -195,3 +206,26 @@ def test_a_task_with_gpus_of_its_own_is_judged_on_the_first():
 
     records = json.loads(in_threads(task, 2)[0].stdout)["records"]
     assert [record["device"]["uuid"] for record in records] == [gpu.uuid for gpu in TWINS[:2]]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "of_rank",
+    [
+        lambda rank: {**srun(rank), "SLURM_GPUS_PER_TASK": "h100:1"},
+        lambda rank: {"PMI_RANK": rank, "PMI_SIZE": 2, "LOCAL_RANK": rank},
+    ],
+)
+def test_a_rank_that_sees_all_cards_is_judged_on_its_own(of_rank):
+    job = {**variables(TWINS), **job_variables(2), "WORLD_SIZE": None}
+    first, _ = in_threads(lambda rank: cli("audit", "--json", env={**job, **of_rank(rank)}), 2)
+    assert [r["device"]["device"] for r in json.loads(first.stdout)["records"]] == [
+        "cuda:0",
+        "cuda:1",
+    ]
+
+
+def test_a_program_that_spawns_its_own_ranks_inside_one_task():
+    env = {**srun(0, 1), **job_variables(2)}
+    code = "import torch_accel_ext as a; print(a.audit(device='cpu', rank={}).world_size)"
+    assert in_threads(lambda rank: run_python(code.format(rank), env=env).stdout, 2) == ["2\n"] * 2

@@ -79,6 +79,13 @@ def test_one_child_for_each_environment(driver):
 
 
 @cuda
+def test_a_driver_that_failed_is_asked_again(driver):
+    os.environ["SIMULATED_CUDA_FAULT"] = "802"
+    assert names() == names() == []
+    assert len(starts()) == 2
+
+
+@cuda
 def test_the_child_does_not_import_torch(driver, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     os.environ["PYTHONPATH"] = str(tmp_path)
@@ -237,6 +244,8 @@ def test_find_device_on_other_vendors_and_forms_that_it_explains():
         assert accel.find_device("0xb32c7e97ef5251").index == 1
         with pytest.raises(ValueError, match="ambiguous"):
             accel.find_device("02:00.0")
+    with accel.testing.fake_devices([*amd, accel.DeviceProperties(cpu, "C", None, "0x12ab")]):
+        assert accel.find_device("0x12AB").index == 2
     with accel.testing.fake_devices(["Arc"], device_type="xpu"):
         for identifier, message in [
             (f"MIG-GPU-{H100.uuid}/1/0", "old form.*Use the form MIG-<UUID>"),

@@ -113,8 +113,10 @@ def is_accelerator(device: object) -> bool:
 def _as_constant(device: Any) -> object:
     if isinstance(device, int) and not isinstance(device, bool):
         return operator.index(device)  # Makes a symbolic int concrete.
-    if isinstance(device, torch.cuda.device):
-        return "cuda" if device.idx == -1 else torch.device("cuda", operator.index(device.idx))
+    for kind, type_name in ((torch.cuda.device, "cuda"), (torch.xpu.device, "xpu")):
+        if isinstance(device, kind):
+            index = operator.index(device.idx)
+            return type_name if index == -1 else f"{type_name}:{index}"
     return device
 
 

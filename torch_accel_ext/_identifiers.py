@@ -42,14 +42,17 @@ def find(identifier: object, timeout: float) -> torch.device:
 
 
 def _match(text: str, devices: list[DeviceProperties]) -> list[DeviceProperties]:
+    if same := [d for d in devices if (d.vendor_id or "").lower() == text]:
+        return same
     if wanted := _ADDRESS.fullmatch(text):
         return [d for d in devices if _is_at(wanted, d)]
-    if number := re.fullmatch(r"0x([0-9a-f]{1,16})", text):  # rocm-smi drops leading zeros.
-        text = f"gpu-{number[1]:0>16}"
+    number = re.fullmatch(r"0x([0-9a-f]{1,16})", text)  # rocm-smi drops leading zeros.
+    if number and (found := _match(f"gpu-{number[1]:0>16}", devices)):
+        return found
     uuid = None
     with contextlib.suppress(ValueError):
         uuid = UUID(text)
-    exact = [d for d in devices if (uuid and d.uuid == uuid) or (d.vendor_id or "").lower() == text]
+    exact = [d for d in devices if uuid and d.uuid == uuid]
     return exact or [d for d in devices if _begins_with(text, d)]
 
 

@@ -154,9 +154,10 @@ class Call:
             absent: tuple[int, ...] = (0,)
         else:
             absent = tuple(rank for rank in range(job.world_size) if rank != job.rank)
-        hosts = self._judge.hosts_of(absent)
-        if job.address and job.connects_to_rank_0 and not hosts:
-            hosts = (job.address[0],)
+        # The host of the store, as far as we know it. The other ranks may be healthy.
+        hosts = self._judge.hosts_of([0]) or (job.address[:1] if job.address else ())
+        if job.rank == 0 or hosts in (("127.0.0.1",), ("localhost",)):
+            hosts = (str(self._own.value["host"]),)
         cause = shorten(trouble.partition("\n")[0], 200)
         message = f"{job.store_name} could not be reached: {cause}"
         if job.is_hosted_by_rank_0:

@@ -182,9 +182,8 @@ class Exchange:
             claims = [Claim(int(rank), _host(who), self._world_size) for rank, who in signed]
         counts = collections.Counter(claim.rank for claim in claims)
         disputes = [claim for claim in claims if counts[claim.rank] > 1]
-        if len(received) < self._world_size:
-            objections = _OBJECTION.findall(self._read(f"{_LEADER}/{self._own.signature}"))
-            disputes += [Claim(int(rank), _host(who), int(size)) for size, rank, who in objections]
+        objections = _OBJECTION.findall(self._read(f"{_LEADER}/{self._own.signature}"))
+        disputes += [Claim(int(rank), _host(who), int(size)) for size, rank, who in objections]
         return self._judge.verdict(received, {c.rank: c.host for c in claims}, disputes)
 
     def _follow(self, is_roll_call: bool) -> bytes:
@@ -206,7 +205,7 @@ class Exchange:
         return (is_led and self._await_outcome(cutoff + 0.6 * closing)) or self._propose(ROLL_CALL)
 
     def _look_for_another_size(self) -> None:
-        """Tell a rank 0 that has another size. It matters only if one of us then misses a rank."""
+        """Tell a rank 0 that has another size."""
         if self._disputes or not (leader := self._read(_LEADER)):
             return
         with contextlib.suppress(ValueError, TypeError):

@@ -122,11 +122,16 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
     except ValueError:
         if rank is None or world_size is None:
             raise
-    if rank is None:
-        rank = place.rank if place else launchers.number("RANK")
+    if place and rank is None and world_size is None:
+        rank, world_size = place.rank, place.size
+    # What was passed in part goes with RANK or WORLD_SIZE, which a program's own spawner may set.
+    rank = launchers.number("RANK") if rank is None else rank
     # A batch script often exports WORLD_SIZE for the steps that it will start.
-    if world_size is None and (place or rank is not None or "SLURM_JOB_ID" not in os.environ):
-        world_size = place.size if place else launchers.number("WORLD_SIZE")
+    if world_size is None and (rank is not None or "SLURM_JOB_ID" not in os.environ):
+        world_size = launchers.number("WORLD_SIZE")
+    if place:
+        rank = place.rank if rank is None else rank
+        world_size = place.size if world_size is None else world_size
     if (store is None and not rank and world_size is None) or (world_size == 1 and not rank):
         return Job(0, 1, place)
     if rank is None or world_size is None:
@@ -140,6 +145,8 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
         return Job(rank, world_size, place, store)
     # With RANK, the ranks may be of several launches, and of release 0.1.
     prefix = place.job_id if place and place.size and "RANK" not in os.environ else None
+    if place and place.is_id_a_guess and os.environ.get("MASTER_PORT"):
+        prefix = None
     is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     address = _address(place, world_size)
     return Job(rank, world_size, place, None, address, not is_torchruns, is_torchruns, prefix)

@@ -53,6 +53,7 @@ class Place(NamedTuple):
     local_rank: int | None
     job_id: str | None
     first_host: str | None  # Where rank 0 runs.
+    is_id_a_guess: bool  # A wrapper may hide the launcher, and ranks then guess differently.
 
 
 def number(variable: str) -> int | None:
@@ -64,7 +65,7 @@ def number(variable: str) -> int | None:
 
 
 def local_rank(place: Place | None) -> int | None:
-    return place.local_rank if place else _index("LOCAL_RANK")
+    return _index("LOCAL_RANK") if place is None or place.local_rank is None else place.local_rank
 
 
 def _index(variable: str) -> int | None:
@@ -81,13 +82,13 @@ def find() -> Place | None:
     if places[0][:3] == ("torchrun", 0, 1) and places[1:]:
         del places[0]
     # A script may copy a launcher's numbers to RANK and WORLD_SIZE, and srun may give MPICH's.
-    inner = places[0]
-    for outer in places[1:]:
+    found = places[0]
+    for inner, outer in itertools.pairwise(places):
         is_copy = inner.launcher == "torchrun" or inner.local_rank is None
-        if is_copy and (outer.rank, outer.size) == (inner.rank, inner.size):
-            own = inner.local_rank
-            inner = outer if own is None else outer._replace(local_rank=own)
-    return inner
+        if not is_copy or (outer.rank, outer.size) != (inner.rank, inner.size):
+            break
+        found = outer if found.local_rank is None else outer._replace(local_rank=found.local_rank)
+    return found
 
 
 def _read(launcher: _Launcher) -> Place | None:
@@ -97,10 +98,13 @@ def _read(launcher: _Launcher) -> Place | None:
     job_id = ".".join(filter(None, map(os.environ.get, launcher.job_id))) or None
     nodes = _expand(os.environ.get(launcher.nodes, ""))
     first_host = next(iter(nodes), None)
+    is_id_a_guess = job_id is None
     if len(nodes) == 1 or _index(launcher.local_size) == size:
         first_host = "127.0.0.1"
         job_id = job_id or f"process {_starter(launcher.rank)}"
-    return Place(launcher.name, rank, size, _index(launcher.local_rank), job_id, first_host)
+    return Place(
+        launcher.name, rank, size, _index(launcher.local_rank), job_id, first_host, is_id_a_guess
+    )
 
 
 def _starter(variable: str) -> int:
@@ -142,5 +146,7 @@ def planned_hosts(place: Place | None) -> list[str]:
     return hosts if len(hosts) == place.size else []
 
 
-def gives_each_rank_its_own_devices(place: Place | None) -> bool:
-    return place is not None and place.launcher == "slurm" and "SLURM_GPUS_PER_TASK" in os.environ
+def devices_per_rank(place: Place | None) -> int:
+    """From Slurm's --gpus-per-task, such as "2" or "a100:2"."""
+    count = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    return max(int(count), 1) if place and place.launcher == "slurm" and count.isdecimal() else 1

@@ -21,6 +21,11 @@ def is_this_one() -> bool:
     return LIFETIME_VARIABLE in os.environ
 
 
+def forget() -> None:
+    """For an answer that holds an error, which may pass."""
+    _slot.cache_clear()
+
+
 def ask(
     backend: Backend, arguments: Sequence[str], timeout: float, env: Mapping[str, str] | None = None
 ) -> Any:

@@ -44,7 +44,11 @@ class CudaBackend(TorchCudaBackend):
 
     def _ask_child(self, function: str, timeout: float) -> Any:
         folder = os.path.dirname(libcuda.__file__)
-        return child.ask(self, ["-S", "-c", _CHILD.format(function), folder], timeout)
+        answer = child.ask(self, ["-S", "-c", _CHILD.format(function), folder], timeout)
+        status = answer if isinstance(answer, int) else answer["status"]
+        if status not in (0, libcuda.NO_DRIVER, libcuda.NO_DEVICE):
+            child.forget()
+        return answer
 
     def _is_available(self) -> bool:
         # torch would call cuInit too, unless it was torch that called it in the parent.

@@ -23,6 +23,9 @@ class RegisteredBackend(Backend):
         self._rest = replaced or Backend(device_type)
         self.dynamo_guards_on_current_device = self._rest.dynamo_guards_on_current_device
 
+    def start_driver(self, timeout: float) -> None:
+        self._rest.start_driver(timeout)
+
     def start(self) -> None:
         self._rest.start()
 

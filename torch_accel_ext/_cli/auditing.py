@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._audit import launchers
 from .._audit.call import Call
-from .._audit.deadline import Deadline, call_in_time
+from .._audit.deadline import Deadline
 from .._audit.job import Job, locate
 from .._audit.judge import Judge
 from .._audit.record import OwnRecord, Record
@@ -44,31 +44,40 @@ def run(options: argparse.Namespace) -> int:
                 notice(f"error {finding.kind}: {finding.message}")
 
     def ask(own: OwnRecord) -> Record:
-        # No thread has selected a device, so all of this can run in one that may be abandoned.
-        return call_in_time(
-            lambda: own.describe(_own_device(job, options.timeout / 2), deadline),
-            deadline.cutoff - time.monotonic(),
-        )
+        # Some plug-ins work only in this thread. If one hangs here, the report still gets out.
+        timer = _exit_after(deadline.left() + _SECONDS_TO_FINISH, 1, "the driver gave no answer")
+        try:
+            return own.describe(_own_device(job, options.timeout / 2), deadline)
+        finally:
+            timer.cancel()
 
     return 0 if Call(job, judge, deadline, publish).run(ask).ok and is_written else 1
 
 
 def _finish_soon(deadline: Deadline, status: int) -> None:
     deadline.cutoff = min(deadline.cutoff, time.monotonic())
-    timer = threading.Timer(_SECONDS_TO_FINISH, os._exit, [status])
+    _exit_after(_SECONDS_TO_FINISH, status, "the audit was stopped")
+
+
+def _exit_after(seconds: float, status: int, cause: str) -> threading.Timer:
+    def end() -> None:
+        notice(f"error: {cause}")
+        os._exit(status)
+
+    timer = threading.Timer(seconds, end)
     timer.daemon = True
     timer.start()
+    return timer
 
 
 def _own_device(job: Job, timeout: float) -> int | None:
-    """The device of the local rank, or the first if the rank sees only its own."""
-    if launchers.gives_each_rank_its_own_devices(job.place):
-        return 0
+    """The first device of the local rank's share, or device 0 if it sees no more than its share."""
+    share, local_rank = launchers.devices_per_rank(job.place), launchers.local_rank(job.place)
     # A failure here recurs in the query, which tells the other ranks of it.
     with contextlib.suppress(Exception):
-        if len(visible_devices(timeout)) == 1:
+        if len(visible_devices(timeout)) <= share:
             return 0
-    return launchers.local_rank(job.place)
+    return None if local_rank is None else local_rank * share
 
 
 def _write(report: AuditReport, options: argparse.Namespace) -> bool:
