@@ -27,7 +27,6 @@ import torch
 
 TEST_TIME_LIMIT = 900
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-os.environ["RES_OPTIONS"] = "attempts:0"  # TCPStore would ask a name server about each client.
 
 
 def _native():
@@ -127,6 +126,9 @@ def pytest_pyfunc_call(pyfuncitem):
             status = 1
             try:
                 signal.alarm(TEST_TIME_LIMIT)
+                if not pyfuncitem.get_closest_marker("patches"):  # Those have apt fetch a source.
+                    # TCPStore would ask a name server about each client.
+                    os.environ["RES_OPTIONS"] = "attempts:0"
                 pyfuncitem.obj(**arguments)
                 status = 0
             except BaseException:
