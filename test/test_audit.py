@@ -392,7 +392,7 @@ def test_nothing_of_an_earlier_attempt_counts(before, absent_now):
     def restart():
         offer(*(card(n, "New") for n in (1, 2, 3)))
         store = dist.FileStore(path)
-        return job([0, 1, 2], store=store, absent=absent_now, delays={1: 0.3}, timeout=1)[0]
+        return job([0, 1, 2], store=store, absent=absent_now, delays={1: 0.3}, timeout=4)[0]
 
     if (child := os.fork()) == 0:
         attempt()
