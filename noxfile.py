@@ -129,10 +129,12 @@ def xla(session: nox.Session) -> None:
 
 @nox.session
 def oldest(session: nox.Session) -> None:
-    """torch 2.6.0 over the simulated driver, on Python 3.10."""
+    """torch 2.6.0 over the simulated driver, on Python 3.10, and the patches for it."""
     python = conda(session, "python3.10", "python=3.10") / "bin" / "python"
     install(session, environment(session, "torch2.6", python))
     run_tests(session, "cuda", "")
+    if not session.posargs:
+        pytest(session, "patches", "test/patches/test_added_tests.py")
 
 
 @nox.session(name="newest-python")

@@ -7,9 +7,15 @@
 #undef CUDAGuardImpl
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/FakeGuardImpl.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/device_lazy_init.h>
+
+namespace at::accelerator {
+#include "accelerator_functions.inc"
+} // namespace at::accelerator
 
 namespace py = pybind11;
 using c10::cuda::impl::PatchedCUDAGuardImpl;
@@ -20,10 +26,19 @@ const c10::impl::DeviceGuardImplInterface* stockGuard = nullptr;
 
 void install() {
   stockGuard = c10::impl::getDeviceGuardImpl(c10::kCUDA);
-  c10::impl::registerDeviceGuard(c10::kCUDA, new PatchedCUDAGuardImpl());
+  c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new PatchedCUDAGuardImpl());
 
   auto m = py::module::import("torch._C");
 #include "accelerator_bindings.inc"
+
+  // FakeTensorMode calls this. The wheel's would install a fake guard that was
+  // compiled without the series.
+  m.attr("_ensureCUDADeviceGuardSet") = py::cpp_function([] {
+    static const c10::impl::FakeGuardImpl<c10::kCUDA> fake;
+    if (c10::cuda::device_count() == 0) {
+      c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, &fake);
+    }
+  });
 
   py::reinterpret_borrow<py::class_<CUuuid>>(m.attr("_CUuuid"))
 #include "uuid_methods.inc"
@@ -32,11 +47,13 @@ void install() {
 
 } // namespace
 
+#if TORCH_MINOR >= 16
 // The guard's one member that its header does not define.
 uint64_t PatchedCUDAGuardImpl::getStreamCaptureId(
     const c10::Stream& stream) const {
   return stockGuard->getStreamCaptureId(stream);
 }
+#endif
 
 PYBIND11_MODULE(series_bindings, m) {
   m.def("install", install);

@@ -1,18 +1,14 @@
 import pytest
 
-from tools.patch_series import base, series
 from tools.xla_evaluation import setups
 
-from .overlay import PatchedTorch, shared_library
+from .overlay import PatchedTorch, patched_tree, shared_library
 
 
 @pytest.fixture(scope="session")
 def tree(tmp_path_factory):
-    """The base with the series applied."""
-    folder = tmp_path_factory.mktemp("pytorch")
-    base.create(folder, series.changed_files())
-    series.apply(folder)
-    return folder
+    """The installed release's base, with its series applied."""
+    return patched_tree(tmp_path_factory.mktemp("pytorch"))
 
 
 @pytest.fixture(scope="session")

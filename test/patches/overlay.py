@@ -1,18 +1,23 @@
 """Lays a patched tree over the stock wheel, which it leaves untouched."""
 
 import os
-import sys
+import re
+import shlex
 import sysconfig
 import textwrap
 from pathlib import Path
 
+import torch
+
 import simulated_cuda
-from helpers import run, run_python
+from helpers import run_python
 from tools.commands import git
 from tools.compiler import compile_cxx
 from tools.patch_series import base, series, wheel
 
 HERE = Path(__file__).parent
+RELEASE = torch.__version__.partition("+")[0]
+ABI = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
 
 # Registers a build of plug_in.cpp as a vendor would.
 LOAD_PLUG_IN = """
@@ -24,6 +29,7 @@ LOAD_PLUG_IN = """
         module = types.ModuleType("torch.acme")
         module.is_available = lambda: True
         module.device_count = lambda: 2
+        module.current_device = torch.accelerator.current_device_index
         module.get_device_name = lambda index: f"Module's name {{index}}"
         torch._register_device_module("acme", module)
 """
@@ -31,9 +37,35 @@ LOAD_PLUG_IN = """
 
 def shared_library(source, output, *flags, **options):
     cuda = [f"-isystem{path}" for path in simulated_cuda.include_dirs()]
-    arguments = ["-shared", HERE / source, *cuda, *flags, "-o", output]
+    arguments = ["-shared", HERE / source, ABI, *cuda, *flags, "-o", output]
     compile_cxx(*arguments, torch=wheel.package(), **options)
     return output
+
+
+def patched_tree(folder, release=RELEASE):
+    """Make the release's base, and apply its series."""
+    patches = series.folder_for(release)
+    base.create(folder, series.changed_files(patches), release=release)
+    series.apply(folder, patches)
+    return folder
+
+
+def vendor_tool(folder, name, arguments, output):
+    """Make a tool that answers only these arguments, and return a PATH that finds it."""
+    script = f'#!/bin/sh\n[ "$*" = "{arguments}" ] || exit 2\nprintf %s {shlex.quote(output)}\n'
+    (folder / name).write_text(script)
+    (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+def nvidia_smi(folder, gpus=simulated_cuda.MACHINE):
+    rows = [f"GPU-{gpu.uuid}, {gpu.name}\n" for gpu in sorted(gpus, key=lambda gpu: gpu.pci)]
+    query = "--query-gpu=uuid,name --format=csv,noheader"
+    return vendor_tool(folder, "nvidia-smi", query, "".join(rows))
+
+
+def added_text(path):
+    return "".join(series.added_lines(path, series.patches(series.folder_for(RELEASE))))
 
 
 def changed_files(tree):
@@ -55,12 +87,19 @@ class PatchedTorch:
             "accelerator_bindings.inc": "torch/csrc/DeviceAccelerator.cpp",
             "uuid_methods.inc": "torch/csrc/cuda/Module.cpp",
         }.items():
-            (folder / name).write_text("".join(series.added_lines(path)))
+            (folder / name).write_text(added_text(path))
+        aten = (tree / "aten/src/ATen/DeviceAccelerator.cpp").read_text()
+        functions = re.findall(r"^std::\S+ getDevice(?:Name|Uuid)\(.*?^}$", aten, re.M | re.S)
+        (folder / "accelerator_functions.inc").write_text("\n".join(functions))
+        # pybind11 shares types only between modules that agree on these, where torch sets them.
+        tags = {name: tag for name, tag in vars(torch._C).items() if name.startswith("_PYBIND11_")}
         shared_library(
             "bindings.cpp",
             folder / "series_bindings.so",
             "-fvisibility=hidden",
             f"-I{folder}",
+            f"-DTORCH_MINOR={RELEASE.split('.')[1]}",
+            *(f'-D{name[1:]}="{tag}"' for name, tag in tags.items() if tag),
             f"-isystem{sysconfig.get_path('include')}",
             patched=tree,
             libraries=["c10", "c10_cuda", "torch_cpu", "torch_python"],
@@ -84,17 +123,21 @@ class PatchedTorch:
             "CI": None,
         }
 
-    def run_python(self, code, gpus=simulated_cuda.MACHINE, env=None):
+    def run_python(self, code, gpus=simulated_cuda.MACHINE, env=None, status=0):
         """Run code that finds `torch`, `pytest` and the simulated `driver` imported."""
         prelude = "import ctypes, pytest, torch; driver = ctypes.CDLL('libcuda.so.1')\n"
-        return run_python(
-            prelude + textwrap.dedent(code), env=self.variables(gpus) | (env or {}), cold=True
-        )
+        variables = self.variables(gpus) | (env or {})
+        return run_python(prelude + textwrap.dedent(code), env=variables, status=status, cold=True)
 
-    def run_upstream_tests(self, *options, gpus=simulated_cuda.MACHINE, env=None, status=0):
-        """Run the Python tests that the series adds, and return their report."""
-        command = [sys.executable, self.tree / "test/test_accelerator.py", "-v", *options]
-        return run(*command, env=self.variables(gpus) | (env or {}), status=status).stderr
+    def run_upstream_tests(self, *arguments, prelude="", **options):
+        """Run the test file that the series adds, and return each test's outcome by its name."""
+        argv = [str(self.tree / "test/test_accelerator_identity.py"), "-v", *arguments]
+        code = (
+            f"import runpy, sys\nsys.argv = {argv}\nrunpy.run_path(sys.argv[0], {{}}, '__main__')"
+        )
+        report = self.run_python(textwrap.dedent(prelude) + code, **options).stderr
+        outcome = r"^(test_\w+) \(.*?\) \.\.\. .*?(ok|FAIL|ERROR|skipped [^\n]*)$"
+        return dict(re.findall(outcome, report, re.M | re.S))
 
 
 def _mirror(original, copy, replacements):

@@ -3,6 +3,8 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <utility>
+
 namespace {
 
 using c10::Device;
@@ -28,10 +30,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(Device device) const noexcept override {
     current = device;
   }
-  Stream getStream(Device device) const override {
+  Stream getStream(Device device) const noexcept override {
     return Stream(Stream::DEFAULT, device);
   }
-  Stream exchangeStream(Stream stream) const override {
+  Stream exchangeStream(Stream stream) const noexcept override {
     return stream;
   }
   c10::DeviceIndex deviceCount() const noexcept override {
@@ -40,12 +42,16 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 #ifdef IMPLEMENTS_IDENTITY
   std::string getDeviceName(Device device) const override {
-    ++identityCalls;
-    return "Guard's name " + std::to_string(device.index());
+    return "Guard's name " + std::to_string(asked(device));
   }
-  std::optional<c10::DeviceUuid> getDeviceUuid(Device) const override {
+  std::optional<c10::DeviceUuid> getDeviceUuid(Device device) const override {
+    return c10::DeviceUuid{0xac, 0, asked(device)};
+  }
+  uint8_t asked(Device device) const {
     ++identityCalls;
-    return std::nullopt;
+    const auto index = device.index();
+    TORCH_CHECK(index >= 0 && index < deviceCount(), "Index out of range");
+    return index;
   }
 #endif
 
@@ -58,7 +64,12 @@ extern "C" {
 
 void plugInRegister(const char* deviceType) {
   const auto type = Device(deviceType).type();
-  c10::impl::registerDeviceGuard(type, new Guard(type));
+  c10::impl::DeviceGuardImplRegistrar(type, new Guard(type));
+}
+
+void plugInRegisterNoOp() {
+  using NoOp = c10::impl::NoOpDeviceGuardImpl<c10::kPrivateUse1>;
+  c10::impl::DeviceGuardImplRegistrar(c10::kPrivateUse1, new NoOp());
 }
 
 int plugInIdentityCalls() {

@@ -9,7 +9,7 @@ import pytest
 
 from helpers import ROOT, run
 from tools.commands import git
-from tools.patch_series import base, diffs, series
+from tools.patch_series import base, cache, debian, diffs, series, wheel
 
 pytestmark = pytest.mark.patches
 
@@ -24,8 +24,8 @@ def contents(folder):
     return {patch.name: patch.read_bytes() for patch in series.patches(folder)}
 
 
-def apply_checking_each_hunk(tree):
-    for patch in series.patches():
+def apply_checking_each_hunk(tree, patches=None):
+    for patch in patches or series.patches():
         for diff in diffs.parse(patch.read_text())[1]:
             for hunk in [] if diff.is_new else diff.hunks:
                 places = hunk.places((tree / diff.path).read_text())
@@ -49,19 +49,46 @@ def copy(tmp_path):
     return shutil.copytree(series.FOLDER, tmp_path / "patches")
 
 
-def test_the_series_applies_with_plain_git_am(tmp_path):
+@pytest.mark.parametrize("release", [*wheel.RELEASES, debian.VERSION])
+def test_the_series_applies_with_plain_git_am(tmp_path, release):
+    patches = series.patches(series.folder_for(release))
     checkout = os.environ.get("PYTORCH_SRC")
-    tool("base", tmp_path, *(["--checkout", Path(checkout).absolute()] if checkout else []))
-    apply_checking_each_hunk(tmp_path)
-    assert int(git(tmp_path, "rev-list", "--count", f"{base.TAG}..")) == len(series.patches()) < 10
+    source = ["--checkout", Path(checkout).absolute()] if checkout else []
+    tool("base", tmp_path, "--release", release, *source)
+    apply_checking_each_hunk(tmp_path, patches)
+    assert int(git(tmp_path, "rev-list", "--count", f"{base.TAG}..")) == len(patches) < 10
     git(tmp_path, "diff", "--check", base.TAG)
+    # A hunk can apply, and still use a name that this release lacks.
+    run(sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "torch", cwd=tmp_path)
+
+
+def test_the_downloaded_files_are_those_of_the_installed_wheel():
+    paths = [path for path in series.changed_files() if path.endswith((".h", ".py"))]
+    paths.remove("test/test_cuda.py")
+    for path, text in wheel.read(paths, wheel.installed_release()).items():
+        assert text in (wheel.package() / wheel.location(path)).read_text(), path
+
+
+@pytest.mark.parametrize("order", ["xla", "names", "names xla", "xla names uuids"])
+def test_the_parts_apply_one_at_a_time(tmp_path, order):
+    for release in wheel.RELEASES:
+        base.create(tmp_path / release, series.changed_files(), release=release)
+        patches = [patch for part in order.split() for patch in series.parts()[part]]
+        apply_checking_each_hunk(tmp_path / release, patches)
+
+
+def test_each_message_cites_its_source_and_has_a_test_plan():
+    for folder in (series.FOLDER, series.BACKPORT):
+        for patch in series.patches(folder):
+            message = diffs.parse(patch.read_text())[0]
+            for wanted in ("pytorch/pytorch#177935", "pytorch/pytorch#177928", "\nTest Plan:\n"):
+                assert wanted in message, patch.name
 
 
 def test_a_checkout_is_copied_and_may_differ_around_the_known_lines(tmp_path):
     checkout, tree = tmp_path / "checkout", tmp_path / "tree"
     tool("base", checkout)
     for path, known in base.APPROXIMATE.items():
-        known = known | {"    uuid: str"}  # The one line that the series removes.
         lines = (checkout / path).read_text().splitlines()
         moved = ["moved"] * 50 + [line if line in known else "changed" for line in lines]
         (checkout / path).write_text("\n".join([*moved, ""]))
@@ -81,15 +108,13 @@ def test_a_checkout_with_an_anchor_twice_is_caught(tmp_path):
         apply_checking_each_hunk(tmp_path)
 
 
-def test_exporting_an_unchanged_series_changes_no_byte(tmp_path):
+@pytest.mark.parametrize("release", [wheel.VERSION, debian.VERSION])
+def test_exporting_an_unchanged_series_changes_no_byte(tmp_path, release):
     (tmp_path / ".gitconfig").write_text("[diff]\ncontext = 7\nnoprefix = true\n")
-    tool("import", tmp_path / "tree", env={"HOME": tmp_path, "XDG_CACHE_HOME": cache_home()})
-    tool("export", tmp_path / "tree", "--patches", tmp_path / "out", env={"HOME": tmp_path})
-    assert contents(tmp_path / "out") == contents(series.FOLDER)
-
-
-def cache_home():
-    return os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    env = {"HOME": tmp_path, "XDG_CACHE_HOME": cache.folder().parent}
+    tool("import", tmp_path / "tree", "--release", release, env=env)
+    tool("export", tmp_path / "tree", "--patches", tmp_path / "out", env=env)
+    assert contents(tmp_path / "out") == contents(series.folder_for(release))
 
 
 def test_export_follows_the_commits(tmp_path, copy):
@@ -122,12 +147,17 @@ def test_export_refuses_what_is_unfit_and_keeps_the_series(tmp_path, copy):
     assert "must come right before a line that APPROXIMATE" in refusal()
 
     git(tree, "reset", "--hard", "HEAD~")
-    header = "c10/core/impl/FakeGuardImpl.h"
+    header = "c10/core/impl/VirtualGuardImpl.h"
     edit(tree, header, "namespace c10::impl {\n", "namespace c10::impl {\n" + "// Same.\n" * 20)
     commit(tree, "Repeat a line")
     edit(tree, header, "// Same.\n" * 10, "// Same.\n" * 10 + "// Other.\n")
     commit(tree, "Add a line among equal ones")
     assert "git could misplace it" in refusal()
+
+    git(tree, "reset", "--hard", "HEAD~2")
+    edit(tree, header, "impl_->waitStream(", "impl_->wait(")
+    commit(tree, "Change a line that only 2.16.0 has")
+    assert "stands exactly once in 2.14.1" in refusal()
 
     git(tree, "reset", "--hard", base.TAG)
     assert "has no commits" in refusal()
@@ -140,6 +170,7 @@ def test_wrong_calls_name_their_cause(tmp_path):
         (["import", tmp_path], "is not empty"),
         (["export", tmp_path], "not a tree that the import command made"),
         (["import", new, "--patches", tmp_path], "holds no patches"),
+        (["import", new, "--release", "2.9.0"], "no series for torch 2.9.0, only for 2.6.0, 2.14"),
         (["base", new, "--checkout", tmp_path], "is not a checkout of PyTorch"),
         (["base", new, "--also", "c10/core/Device.cpp"], "the wheel has no c10/core/Device.cpp"),
         (["base", new, "--also", "../outside.h"], "not a path within PyTorch's tree"),

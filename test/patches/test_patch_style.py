@@ -72,7 +72,7 @@ def test_added_lines_pass_clang_format_and_ruff(copy):
 def test_faults_in_added_lines_are_found(copy):
     for path, line in {
         "c10/core/impl/VirtualGuardImpl.h": "int  spaced;",
-        "test/test_accelerator.py": "undefined( 1 )",
+        "test/test_accelerator_identity.py": "undefined( 1 )",
     }.items():
         (copy / path).write_text(f"{(copy / path).read_text()}{line}\n")
         git(copy, "add", path)

@@ -4,20 +4,12 @@ import importlib.metadata
 
 import pytest
 
-from helpers import run
 from tools.compiler import compile_cxx
 from tools.patch_series import wheel
 
 from .overlay import LOAD_PLUG_IN
 
 pytestmark = pytest.mark.patches
-
-
-def test_the_c10_tests_that_the_series_adds_pass(tree, tmp_path):
-    source, program = tree / "c10/test/core/impl/DeviceIdentity_test.cpp", tmp_path / "test"
-    libraries = ["c10", "gtest", "gtest_main"]
-    compile_cxx(source, "-o", program, torch=wheel.package(), patched=tree, libraries=libraries)
-    assert "[  PASSED  ] 4 tests." in run(program).stdout
 
 
 def compile_guard(tree, folder, guard, header, missing_headers, *flags):
@@ -63,6 +55,7 @@ def test_a_guard_without_the_methods_compiles_and_its_error_names_it(patched, pl
     patched.run_python(
         LOAD_PLUG_IN.format(library=plug_ins["rebuilt"])
         + """
+        del module.get_device_name
         for query, subject in [
             (torch.accelerator.current_device_name, "names"),
             (torch.accelerator.get_device_name, "names"),
@@ -75,6 +68,25 @@ def test_a_guard_without_the_methods_compiles_and_its_error_names_it(patched, pl
     )
 
 
+def test_a_guard_without_a_name_leaves_it_to_the_module(patched, plug_ins):
+    patched.run_python(
+        LOAD_PLUG_IN.format(library=plug_ins["rebuilt"])
+        + r"""
+        from torch.accelerator import current_device_name, get_device_name
+
+        torch.accelerator.set_device_index(1)
+        assert current_device_name() == get_device_name() == "Module's name 1"
+        assert get_device_name("acme:0") == "Module's name 0"
+        for index in (-1, 2):
+            with pytest.raises(RuntimeError, match=rf"in \[0, 2\), but got {index}\."):
+                get_device_name(index)
+
+        plug_in.plugInRegisterNoOp()
+        assert current_device_name() == get_device_name() == "Module's name 0"
+        """
+    )
+
+
 def test_a_plug_in_can_implement_the_methods(patched, plug_ins):
     patched.run_python(
         LOAD_PLUG_IN.format(library=plug_ins["implements"])
@@ -82,7 +94,7 @@ def test_a_plug_in_can_implement_the_methods(patched, plug_ins):
         torch.accelerator.set_device_index(1)
         assert torch.accelerator.current_device_name() == "Guard's name 1"
         assert torch.accelerator.get_device_name("acme:0") == "Guard's name 0"
-        assert torch.accelerator.get_device_uuid() is None
+        assert str(torch.accelerator.get_device_uuid()) == "ac000100-0000-0000-0000-000000000000"
         assert plug_in.plugInIdentityCalls() == 3
         """
     )

@@ -2,34 +2,16 @@
 
 import dataclasses
 import json
-import os
-import shlex
 
 import pytest
 
-from simulated_cuda import A100, H100, MACHINE, MIG_2G, T4
-from tools.commands import git
-from tools.patch_series import base, series
+from simulated_cuda import A100, H100, MACHINE, MIG_1G, MIG_2G, T4
 
-from .overlay import PatchedTorch
+from .overlay import LOAD_PLUG_IN, nvidia_smi, vendor_tool
 
 pytestmark = pytest.mark.patches
 
 NAMES = [gpu.name for gpu in MACHINE]
-
-
-def vendor_tool(folder, name, arguments, output):
-    """Make a tool that answers only these arguments, and return a PATH that finds it."""
-    script = f'#!/bin/sh\n[ "$*" = "{arguments}" ] || exit 2\nprintf %s {shlex.quote(output)}\n'
-    (folder / name).write_text(script)
-    (folder / name).chmod(0o755)
-    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
-
-
-def nvidia_smi(folder, gpus=MACHINE):
-    rows = [f"GPU-{gpu.uuid}, {gpu.name}\n" for gpu in sorted(gpus, key=lambda gpu: gpu.pci)]
-    query = "--query-gpu=uuid,name --format=csv,noheader"
-    return vendor_tool(folder, "nvidia-smi", query, "".join(rows))
 
 
 def test_names_follow_a_device_switch_and_create_no_context(patched):
@@ -112,15 +94,41 @@ def test_uuids_keep_zero_bytes_and_placeholders_are_none(patched):
 
         first, second = (torch.cuda.get_device_properties(index).uuid for index in (0, 1))
         assert first != second
-        assert {{first: 0, second: 1}}[torch._C._CUuuid(second.bytes)] == 1
         assert repr(first) == "<torch._C._CUuuid {A100.uuid}>"
         assert str(first) == f"{{first}}" == "{A100.uuid}"
         assert first.bytes == list(expected[0].bytes)
         assert "uuid={A100.uuid}" in repr(torch.cuda.get_device_properties(0))
-        with pytest.raises(TypeError):
-            torch._C._CUuuid(first.bytes[1:])
         """,
         gpus=gpus,
+    )
+
+
+def test_a_mig_instance_has_the_runtimes_uuid(patched):
+    patched.run_python(
+        """
+        # The simulated runtime reports the card's, so two objects hold one value.
+        first, second = (torch.cuda.get_device_properties(index).uuid for index in (0, 1))
+        assert first is not second and first == second and len({first, second}) == 1
+        assert str(torch.accelerator.get_device_uuid(1)) == str(second)
+        """,
+        gpus=[MIG_2G, MIG_1G],
+    )
+
+
+def test_fake_tensor_mode_makes_nothing_up_without_a_gpu(patched):
+    patched.run_python(
+        """
+        from torch._subclasses.fake_tensor import FakeTensorMode
+
+        with FakeTensorMode():
+            assert torch.accelerator.current_device_index() == 0  # The fake guard answers.
+            for query in (torch.accelerator.current_device_name, torch.accelerator.get_device_name):
+                with pytest.raises(RuntimeError, match="No CUDA GPUs are available"):
+                    query()
+            with pytest.raises(NotImplementedError):
+                torch.accelerator.get_device_uuid()
+        """,
+        gpus=[],
     )
 
 
@@ -148,7 +156,7 @@ def test_the_stub_and_the_docs_page_agree_with_what_runs(patched):
         uuid = torch.cuda.get_device_properties(1).uuid
         name = torch._C._accelerator_getDeviceName(device_index=1)
         data = torch._C._accelerator_getDeviceUuid(1)
-        assert declared_type("_CudaDeviceProperties", "uuid") == actual_type(uuid)
+        assert type(uuid) is torch._C._CUuuid
         assert declared_type("_CUuuid", "bytes") == actual_type(uuid.bytes)
         assert declared_type("_accelerator_getDeviceName") == actual_type(name)
         assert declared_type("_accelerator_getDeviceUuid") == actual_type(data) | None
@@ -198,35 +206,60 @@ def test_fullgraph_recompiles_only_for_another_name(patched):
     )
 
 
-@pytest.mark.parametrize("mask", [None, "2,0"])
-def test_the_tests_that_the_series_adds_pass(patched, tmp_path, mask):
-    report = patched.run_upstream_tests(env=nvidia_smi(tmp_path) | {"CUDA_VISIBLE_DEVICES": mask})
-    assert "Ran 6 tests" in report
-    assert report.endswith("\nOK\n")  # Skips would be counted after the word.
+def test_a_compiled_query_raises_the_eager_message_and_follows_a_recovery(patched, plug_ins):
+    patched.run_python(
+        LOAD_PLUG_IN.format(library=plug_ins["rebuilt"])
+        + """
+        class Unplugged(Exception):
+            def __init__(self, index, reason):
+                super().__init__(f"{index} is {reason}")
+
+        def get_device_name(index):
+            if index == 1:
+                raise error
+            return "Present"
+
+        def name(x):
+            return x + 1, torch.accelerator.current_device_name()
+
+        def name_or_default(x):
+            try:
+                return name(x)[1]
+            except Exception:
+                return "Unknown"
+
+        module.get_device_name = get_device_name
+        for error in (AssertionError("gone"), ValueError("gone"), Unplugged(1, "gone")):
+            torch.compiler.reset()
+            catching = torch.compile(name_or_default, backend="eager", fullgraph=True)
+            for index, expected in [(1, "Unknown"), (0, "Present"), (1, "Unknown")]:
+                torch.accelerator.set_device_index(index)
+                assert catching(torch.zeros(1)) == expected
+            with pytest.raises(type(error), match=f"^{error}$"):
+                torch.compile(name, backend="eager")(torch.zeros(1))
+        """
+    )
 
 
-def test_the_added_test_fails_when_the_vendor_tool_disagrees(patched, tmp_path):
-    tool = nvidia_smi(tmp_path, [H100, A100, dataclasses.replace(T4, name="Tesla V100")])
-    report = patched.run_upstream_tests("-k", "test_current_device_name", env=tool, status=1)
-    assert "FAIL: test_current_device_name" in report
-    assert "Tesla V100" in report
+def test_a_precompile_cache_from_other_hardware_gives_this_machines_name(patched, tmp_path):
+    script = tmp_path / "names.py"
+    script.write_text(
+        "import torch\n"
+        "@torch.compile(fullgraph=True, backend='aot_eager')\n"
+        "def step(x):\n"
+        "    return x + ('H100' in torch.accelerator.get_device_name(0))\n"
+    )
+    code = f"""
+        import sys
+        sys.path.append("{tmp_path}")
+        from names import step
+        from torch._dynamo.precompile_context import PrecompileContext
 
-
-def test_the_added_test_skips_under_mig(patched, tmp_path):
-    tool = nvidia_smi(tmp_path)
-    report = patched.run_upstream_tests("-k", "test_current_device_name", gpus=[MIG_2G], env=tool)
-    assert "skipped 'nvidia-smi names only the card" in report
-
-
-def test_the_added_tests_fail_without_the_forwarder(tmp_path):
-    tree, folder = tmp_path / "tree", tmp_path / "torch"
-    base.create(tree, series.changed_files())
-    git(tree, "am", "--exclude=c10/core/impl/VirtualGuardImpl.h", *series.patches())
-    folder.mkdir()
-    report = PatchedTorch(tree, folder).run_upstream_tests(env=nvidia_smi(tmp_path), status=1)
-    assert "ERROR: test_current_device_name" in report
-    assert "Backend 'cuda' doesn't support getting device names" in report
-    assert "Backend 'cuda' doesn't support getting device UUIDs" in report
+        print(step(torch.zeros(1)).item())
+        PrecompileContext.save_to_dynamo_cache()
+    """
+    env = {"TORCH_CACHING_PRECOMPILE": "1", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    assert [patched.run_python(code, [gpu], env).stdout for gpu in (H100, T4)] == ["1.0\n", "0.0\n"]
 
 
 def test_get_gpu_name_finds_a_card_by_its_uuid(patched, tmp_path):

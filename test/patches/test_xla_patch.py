@@ -87,3 +87,7 @@ def test_the_test_that_the_patch_adds_passes_on_the_whole_patched_file(tree, tmp
         libraries=["c10", "torch_cpu", "gtest", "gtest_main"],
     )
     assert "[  PASSED  ] 1 test." in run(program).stdout
+
+
+def test_asking_for_the_accelerator_allocates_nothing(stand_in):
+    assert [cost.allocations for cost in stand_in.costs().values()] == [0, 0, 0]

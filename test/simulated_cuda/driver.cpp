@@ -378,6 +378,27 @@ cudaError_t cudaStreamGetCaptureInfo(
 cudaError_t cudaDeviceSynchronize() {
   return cudaSetDevice(current); // It creates a context too.
 }
+// PyTorch's tests begin by copying a tensor in, and by making streams.
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  *memory = std::malloc(bytes);
+  return cudaSetDevice(current);
+}
+cudaError_t cudaFree(void* memory) {
+  std::free(memory);
+  return cudaSetDevice(current);
+}
+cudaError_t cudaMemcpyAsync(
+    void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  *stream = reinterpret_cast<cudaStream_t>(new char);
+  return cudaSuccess;
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  return cudaSuccess;
+}
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void*) {
   *out = {};
   return cudaSuccess;

@@ -1,1 +1,1 @@
-"""Turns patches/ into commits and back. patches/README.md describes the commands."""
+"""Turns patches/ into commits and back. docs/development.md describes the commands."""

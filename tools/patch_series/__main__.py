@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tools.commands import ToolError
-from tools.patch_series import base, series
+from tools.patch_series import base, export, series, wheel
 
 
 def main() -> None:
@@ -19,9 +19,12 @@ def main() -> None:
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.add_argument("tree", type=Path, help="the scratch tree")
         command.add_argument(
-            "--patches", type=Path, default=series.FOLDER, help="the series (default: patches/)"
+            "--patches", type=Path, help="the series (default: the release's own in patches/)"
         )
         if name != "export":
+            command.add_argument(
+                "--release", default=wheel.VERSION, help="of PyTorch (default: %(default)s)"
+            )
             command.add_argument(
                 "--also",
                 action="append",
@@ -34,13 +37,17 @@ def main() -> None:
             )
     options = parser.parse_args()
     try:
-        if options.command == "export":
-            print(*series.export(options.tree, options.patches), sep="\n")
+        is_export = options.command == "export"
+        release = base.release_of(options.tree) if is_export else options.release
+        own_folder = series.folder_for(release)
+        folder = options.patches or own_folder
+        if is_export:
+            print(*export.export(options.tree, folder), sep="\n")
             return
-        files = {*series.changed_files(options.patches), *options.also}
-        base.create(options.tree, files, options.checkout)
+        files = {*series.changed_files(folder), *options.also}
+        base.create(options.tree, files, options.checkout, release)
         if options.command == "import":
-            series.apply(options.tree, options.patches)
+            series.apply(options.tree, folder)
     except (ToolError, OSError) as error:
         sys.exit(f"error: {error}")
 

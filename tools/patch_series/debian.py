@@ -2,46 +2,29 @@
 
 import os
 import platform
-import tarfile
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
 from tools.commands import ToolError, run
+from tools.patch_series import cache
 
+VERSION = "2.6.0"
 SUITE = "trixie"
-ARCHIVE = "pytorch_2.6.0+dfsg.orig.tar.xz"
+ARCHIVE = f"pytorch_{VERSION}+dfsg.orig.tar.xz"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def read(paths: Collection[str]) -> dict[str, str]:
     """The text of each of these files, by its path in PyTorch's tree."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    folder = cache / "torch_accel_ext" / "debian"
-    unpacked = folder / ARCHIVE.removesuffix(".tar.xz")
-    if missing := {path for path in paths if not (unpacked / path).exists()}:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Files get their final names by rename, so that an interrupted run leaves no part of one.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if not (folder / ARCHIVE).exists():
-                _download(Path(scratch)).replace(folder / ARCHIVE)
-            for path, content in _extract(folder / ARCHIVE, missing).items():
-                (unpacked / path).parent.mkdir(parents=True, exist_ok=True)
-                Path(scratch, "file").write_bytes(content)
-                Path(scratch, "file").replace(unpacked / path)
-    return {path: (unpacked / path).read_text("utf-8") for path in paths}
+    tree = cache.kept(f"debian/pytorch-{VERSION}", _unpack)
+    if absent := sorted(path for path in paths if not (tree / path).is_file()):
+        raise ToolError(f"{ARCHIVE} has no {', '.join(absent)}")
+    return {path: (tree / path).read_text("utf-8") for path in paths}
 
 
-def _extract(archive: Path, paths: set[str]) -> dict[str, bytes]:
-    found = {}
-    with tarfile.open(archive, "r|xz") as members:
-        for member in members:
-            path = member.name.partition("/")[2]
-            if path in paths and (content := members.extractfile(member)):
-                found[path] = content.read()
-    if absent := paths - found.keys():
-        raise ToolError(f"{ARCHIVE} has no {', '.join(sorted(absent))}")
-    return found
+def _unpack(scratch: Path) -> Path:
+    run("tar", "-xf", _download(scratch), "--no-same-owner", "-C", scratch)
+    return scratch / f"pytorch-v{VERSION}"
 
 
 def _mirror() -> str:

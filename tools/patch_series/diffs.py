@@ -1,9 +1,7 @@
 """Reads and writes the hunks of a file that `git format-patch` made."""
 
 import dataclasses
-import itertools
 import re
-from collections.abc import Collection
 
 _FILE = re.compile(r"^(?=diff --git )", re.MULTILINE)
 _HUNK = re.compile(r"^(?=@@ )", re.MULTILINE)
@@ -26,18 +24,35 @@ class Hunk:
         wanted, lines = self.side(" -"), text.split("\n")
         return sum(lines[at : at + len(wanted)] == wanted for at in range(len(lines)))
 
-    def trimmed(self, allowed: Collection[str]) -> "Hunk":
-        """The hunk with its outer context cut back to the nearest run of allowed lines."""
+    def shortenings(self) -> list["Hunk"]:
+        """The hunk with ever less outer context, from git's usual three lines on each side.
 
-        def excess(lines: list[str]) -> int:
-            context = list(itertools.takewhile(lambda line: line[0] == " ", lines))
-            kept = list(itertools.takewhile(lambda line: line[1:] in allowed, context[::-1]))
-            return len(context) - len(kept)
+        Each keeps a trailing line. To git, a hunk without one belongs at the end of the file.
+        """
+        changed = [number for number, line in enumerate(self.lines) if line[0] != " "]
+        hunks = [
+            Hunk(
+                self.old_start + first, self.new_start + first, self.heading, self.lines[first:end]
+            )
+            for first in range(max(changed[0] - 3, 0), changed[0] + 1)
+            for end in range(changed[-1] + 2, min(changed[-1] + 4, len(self.lines)) + 1)
+        ]
+        return sorted(hunks, key=lambda hunk: -len(hunk.lines))
 
-        first, end = excess(self.lines), len(self.lines) - excess(self.lines[::-1])
-        return Hunk(
-            self.old_start + first, self.new_start + first, self.heading, self.lines[first:end]
-        )
+    def slid_up(self) -> "Hunk":
+        """The same insertion a line earlier, if it ends with the line that stands before it."""
+        marks = "".join(line[0] for line in self.lines)
+        first, last = marks.find("+"), marks.rfind("+")
+        if not re.fullmatch(r" +\++ *", marks) or self.lines[first - 1][1:] != self.lines[last][1:]:
+            return self
+        lines = list(self.lines)
+        lines[first - 1], lines[last] = lines[last], lines[first - 1]
+        return dataclasses.replace(self, lines=lines)
+
+    def applied_to(self, text: str) -> str:
+        """`text` must have exactly one place for the hunk."""
+        old, new = ("\n".join(["", *self.side(marks), ""]) for marks in (" -", " +"))
+        return f"\n{text}".replace(old, new)[1:]
 
     def __str__(self) -> str:
         old, new = (

@@ -1,14 +1,19 @@
-"""Reads files of PyTorch 2.16.0 from the wheel that is installed beside this interpreter."""
+"""Reads files of PyTorch's tree from its wheels."""
 
 import importlib.util
 import re
 import runpy
+import sys
+import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
-from tools.commands import ToolError
+from tools.commands import ToolError, run
+from tools.patch_series import cache
 
 VERSION = "2.16.0"
-COMMIT = "3136e671b6655d0fc6b0ac390914ce030fdb473c"
+# The releases that patches/ applies to.
+RELEASES = ("2.14.1", "2.15.0", VERSION)
 
 # Packaging wraps every header in this.
 _WRAPPED = re.compile(
@@ -20,12 +25,12 @@ def package() -> Path:
     """The installed `torch` folder, found without importing it."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        raise ToolError(f"this needs torch {VERSION}, and torch is not installed")
-    folder = Path(spec.origin).parent
-    build = runpy.run_path(str(folder / "version.py"))
-    if build["git_version"] != COMMIT:
-        raise ToolError(f"this needs torch {VERSION}, but {build['__version__']} is installed")
-    return folder
+        raise ToolError("this needs torch, which is not installed")
+    return Path(spec.origin).parent
+
+
+def installed_release() -> str:
+    return str(runpy.run_path(str(package() / "version.py"))["__version__"].partition("+")[0])
 
 
 def location(path: str) -> str | None:
@@ -37,13 +42,26 @@ def location(path: str) -> str | None:
     return None
 
 
-def read(path: str) -> str:
-    place = location(path)
-    if place is None or not (package() / place).is_file():
-        raise ToolError(
-            f"the wheel has no {path}: to take it from Debian's source, give it an entry in "
-            "APPROXIMATE in tools/patch_series/base.py"
-        )
-    text = (package() / place).read_text("utf-8")
-    wrapped = _WRAPPED.fullmatch(text)
-    return wrapped[1] if wrapped else text
+def read(paths: Collection[str], release: str) -> dict[str, str]:
+    """The text of each of these files, by its path in PyTorch's tree."""
+    texts = {}
+    archive = cache.kept(f"wheels/torch-{release}.whl", lambda folder: _download(folder, release))
+    with zipfile.ZipFile(archive) as wheel:
+        for path in paths:
+            member = zipfile.Path(wheel, f"torch/{location(path)}")
+            if not member.exists():
+                raise ToolError(
+                    f"the wheel has no {path}: to take it from Debian's source, give it an entry "
+                    "in APPROXIMATE in tools/patch_series/base.py"
+                )
+            text = member.read_text(encoding="utf-8")
+            wrapped = _WRAPPED.fullmatch(text)
+            texts[path] = wrapped[1] if wrapped else text
+    return texts
+
+
+def _download(folder: Path, release: str) -> Path:
+    """The wheel for Windows is a small one, and differs from the tree only in its line ends."""
+    target = "--platform=win_amd64", "--python-version=3.11", "--only-binary=:all:", "--no-deps"
+    run(sys.executable, "-m", "pip", "download", *target, "-d", folder, f"torch=={release}")
+    return next(folder.glob("*.whl"))

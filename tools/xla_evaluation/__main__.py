@@ -24,9 +24,10 @@ def main() -> None:
             stand_in = setups.StandIn(tree, folder)
             columns |= stand_in.columns()
             lacking = stand_in.without_each_requirement()
+            costs = stand_in.costs()
     except (ToolError, OSError) as error:
         sys.exit(f"error: {error}")
-    print(tables.behaviour(columns), tables.requirements(lacking), sep="\n\n")
+    print(tables.behaviour(columns), tables.requirements(lacking), tables.costs(costs), sep="\n\n")
     if options.errors:
         print()
         for label, column in (columns | {f"without {k}": v for k, v in lacking.items()}).items():

@@ -39,6 +39,14 @@ class Result(NamedTuple):
     error: str
 
 
+class Cost(NamedTuple):
+    """Of one call of getAccelerator."""
+
+    stock_ns: float
+    patched_ns: float
+    allocations: float
+
+
 Column = dict[str, Result]
 
 
@@ -65,8 +73,10 @@ class StandIn:
 
     def __init__(self, tree: Path, folder: Path) -> None:
         """`tree` has the series applied, and `folder` takes the binaries."""
-        self._folder = folder
-        hunks = series.added_lines("aten/src/ATen/DeviceAccelerator.cpp")
+        if wheel.installed_release() != wheel.VERSION:
+            raise ToolError(f"this needs torch {wheel.VERSION}, not {wheel.installed_release()}")
+        self._tree, self._folder = tree, folder
+        hunks = series.added_lines("aten/src/ATen/DeviceAccelerator.cpp", series.parts()["xla"])
         for function, lines in zip(["getAccelerator", "isAccelerator"], hunks, strict=True):
             (folder / f"{function}.inc").write_text(lines)
         self.patch = _interposer(folder / "patch.so", wheel.package(), tree)
@@ -92,6 +102,24 @@ class StandIn:
         return {
             lacking: self._measure(self.patch, *OPTED_IN, *(a for a in REQUIRED if a != lacking))
             for lacking in REQUIRED
+        }
+
+    def costs(self) -> dict[str, Cost]:
+        program = self._folder / "cost"
+        compile_cxx(
+            *(HERE / "cost.cpp", "-O2", f"-I{self._folder}", "-o", program, self.library),
+            torch=wheel.package(),
+            patched=self._tree,
+            libraries=["c10", "torch_cpu"],
+        )
+        states = {
+            "not loaded": (),
+            "a guard, as in torch_xla 2.9": ("guard",),
+            "opted in": OPTED_IN,
+        }
+        return {
+            state: Cost(*map(float, run(program, *abilities).split()))
+            for state, abilities in states.items()
         }
 
     def _measure(self, interposer: Path | str, *abilities: str) -> Column:

@@ -31,6 +31,7 @@ using c10::Stream;
 constexpr DeviceIndex kDevices = 4;
 
 std::set<std::string> abilities;
+bool hasOptedIn = false;
 thread_local DeviceIndex current = 0;
 thread_local std::array<c10::StreamId, kDevices> currentStreams{};
 
@@ -224,7 +225,7 @@ struct XLAHooks final : at::XLAHooksInterface {
     return true;
   }
   bool isAccelerator() const override {
-    return abilities.count("opt-in") || XLAHooksInterface::isAccelerator();
+    return hasOptedIn || XLAHooksInterface::isAccelerator();
   }
   bool hasPrimaryContext(DeviceIndex) const override {
     require("primary contexts");
@@ -246,6 +247,7 @@ struct XLAHooks final : at::XLAHooksInterface {
 extern "C" void standInProvide(const char* ability) {
   using namespace at;
   abilities.insert(ability);
+  hasOptedIn = abilities.count("opt-in");
   if (ability == std::string("guard")) {
     C10_REGISTER_GUARD_IMPL(XLA, Guard)
   } else if (ability == std::string("hooks")) {

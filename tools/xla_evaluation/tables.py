@@ -2,7 +2,7 @@
 
 from tabulate import tabulate
 
-from tools.xla_evaluation.setups import Column
+from tools.xla_evaluation.setups import Column, Cost
 
 _BAD = ("fails", "crashes")
 
@@ -23,3 +23,8 @@ def requirements(columns: dict[str, Column]) -> str:
         for lacking, column in columns.items()
     ]
     return tabulate(body, ["opted in without", "what fails"], "github")
+
+
+def costs(states: dict[str, Cost]) -> str:
+    body = [[state, *cost] for state, cost in states.items()]
+    return tabulate(body, ["XLA", "stock, ns", "patched, ns", "allocations"], "github", ".0f")

@@ -1,0 +1,68 @@
+"""patches/v2.6.0 adds the same lines as patches/, but for the differences that 2.6 forces."""
+
+import re
+
+from tools.patch_series import series
+
+# What 2.6 lacks, and what the backport does about it: a pattern, and what takes its place.
+REWRITES = {
+    "`X | None` needs Python 3.10": (r"([\w.]+(?:\[\w+\])?) \| None", r"Optional[\1]"),
+    "tests have no hardware classes": (r".*HardwareClassification.*\n", ""),
+    "XPU has no UUID in c10": (
+        r"(?s)  std::optional<DeviceUuid>[^}]*DeviceProp holds.*?\n  }\n",
+        "",
+    ),
+    "XPU has no UUID in Python": (', "xpu": "intel"}', "}"),
+    "there is no precompile cache": (r" *if config.caching_precompile:\n.*\n", ""),
+    "dynamo names its tracer otherwise": ("InstructionTranslatorBase", "InstructionTranslator"),
+    "dynamo cannot trace a RuntimeError, so it breaks the graph": (
+        r"raise_observed_exception\(.*",
+        'unimplemented("the device has no name", from_exc=exc)',
+    ),
+    "so `except` does not work in a full graph": (r"(catching, .*), fullgraph=True", r"\1"),
+}
+RENAMED = {"docs/source/accelerator.md": "docs/source/accelerator.rst"}
+# MPSDevice has no name.
+LEFT_OUT = {"aten/src/ATen/mps/MPSGuardImpl.h"}
+# Imports that the later releases have already, and their namespace.
+ONLY_IN_THE_BACKPORT = {
+    "aten/src/ATen/DeviceAccelerator.h": [
+        "namespace accelerator {",
+        "using at::getAccelerator;",
+        "} // namespace accelerator",
+    ],
+    "aten/src/ATen/DeviceAccelerator.cpp": [
+        "#include <c10/core/impl/VirtualGuardImpl.h>",
+        "namespace accelerator {",
+        "} // namespace accelerator",
+    ],
+    "torch/_dynamo/variables/torch.py": [
+        "from typing import Dict, List, Optional, TYPE_CHECKING",
+        "from ..source import AttrSource, CallFunctionNoArgsSource, SyntheticLocalSource",
+    ],
+    "torch/accelerator/__init__.py": ["from typing import Optional"],
+}
+
+
+def additions(patches):
+    paths = {diff.path for diff in series.file_diffs(patches)}
+    return {path: "".join(series.added_lines(path, patches)) for path in paths}
+
+
+def test_both_series_add_the_same_lines():
+    parts = series.parts()
+    wanted = additions(parts["names"] + parts["uuids"])
+    assert wanted.keys() >= LEFT_OUT
+    wanted = {RENAMED.get(path, path): wanted[path] for path in wanted.keys() - LEFT_OUT}
+    for reason, (old, new) in REWRITES.items():
+        rewritten = {path: re.sub(old, new, text) for path, text in wanted.items()}
+        assert rewritten != wanted, f"this difference is gone: {reason}"
+        wanted = rewritten
+
+    found = additions(series.patches(series.BACKPORT))
+    assert found.keys() == wanted.keys()
+    for path, text in found.items():
+        lines = [line for line in text.splitlines() if line]
+        for extra in ONLY_IN_THE_BACKPORT.get(path, ()):
+            lines.remove(extra)
+        assert lines == [line for line in wanted[path].splitlines() if line], path
