@@ -15,16 +15,15 @@ REWRITES = {
     "XPU has no UUID in Python": (', "xpu": "intel"}', "}"),
     "there is no precompile cache": (r" *if config.caching_precompile:\n.*\n", ""),
     "dynamo names its tracer otherwise": ("InstructionTranslatorBase", "InstructionTranslator"),
-    "dynamo cannot trace a RuntimeError, so it breaks the graph": (
-        r"raise_observed_exception\(.*",
-        'unimplemented("the device has no name", from_exc=exc)',
-    ),
+    "dynamo selects a stream's device itself": (r" *if len\(tx.symbolic_stream.*\n.*\n", ""),
+    "the docs have no note on forks": (r" *For more details, see :ref:`multiprocessing.*\n", ""),
+    "dynamo cannot trace a RuntimeError": (r" *# Other classes may not be.*\n.*\n.*\n", ""),
     "so `except` does not work in a full graph": (r"(catching, .*), fullgraph=True", r"\1"),
 }
 RENAMED = {"docs/source/accelerator.md": "docs/source/accelerator.rst"}
 # MPSDevice has no name.
 LEFT_OUT = {"aten/src/ATen/mps/MPSGuardImpl.h"}
-# Imports that the later releases have already, and their namespace.
+# Imports and a namespace that the later releases have already, and a hunk that they cannot share.
 ONLY_IN_THE_BACKPORT = {
     "aten/src/ATen/DeviceAccelerator.h": [
         "namespace accelerator {",
@@ -37,10 +36,10 @@ ONLY_IN_THE_BACKPORT = {
         "} // namespace accelerator",
     ],
     "torch/_dynamo/variables/torch.py": [
-        "from typing import Dict, List, Optional, TYPE_CHECKING",
         "from ..source import AttrSource, CallFunctionNoArgsSource, SyntheticLocalSource",
     ],
-    "torch/accelerator/__init__.py": ["from typing import Optional"],
+    "torch/accelerator/__init__.py": ["from typing import Any, Optional"],
+    "torch/_C/__init__.pyi.in": ["    uuid: _CUuuid"],
 }
 
 

@@ -82,7 +82,11 @@ def test_a_guard_without_a_name_leaves_it_to_the_module(patched, plug_ins):
                 get_device_name(index)
 
         plug_in.plugInRegisterNoOp()
-        assert current_device_name() == get_device_name() == "Module's name 0"
+        module.current_device = lambda: 1
+        assert current_device_name() == get_device_name() == "Module's name 1"
+        assert get_device_name(False) == "Module's name 0"
+        with pytest.raises(NotImplementedError):
+            torch.accelerator.get_device_uuid(0)
         """
     )
 

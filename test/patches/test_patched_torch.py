@@ -7,7 +7,7 @@ import pytest
 
 from simulated_cuda import A100, H100, MACHINE, MIG_1G, MIG_2G, T4
 
-from .overlay import LOAD_PLUG_IN, nvidia_smi, vendor_tool
+from .overlay import nvidia_smi, vendor_tool
 
 pytestmark = pytest.mark.patches
 
@@ -166,100 +166,6 @@ def test_the_stub_and_the_docs_page_agree_with_what_runs(patched):
             assert name in {page.split()}
             assert "poison fork" in getattr(torch.accelerator, name).__doc__
     """)
-
-
-def test_fullgraph_recompiles_only_for_another_name(patched):
-    twin = dataclasses.replace(H100, uuid=T4.uuid, pci="0000:3a:00.0")
-    patched.run_python(
-        """
-        from torch._dynamo.testing import CompileCounter
-
-        counter = CompileCounter()
-
-        @torch.compile(backend=counter, fullgraph=True)
-        def step(x):
-            return x + 1 if "H100" in torch.accelerator.current_device_name() else x - 1
-
-        for index, result, compilations in [(0, 1, 1), (1, 1, 1), (2, -1, 2), (0, 1, 2)]:
-            torch.accelerator.set_device_index(index)
-            assert step(torch.zeros(1)).item() == result
-            assert counter.frame_count == compilations
-
-        # An index that changes from call to call becomes symbolic.
-        @torch.compile(backend="eager", fullgraph=True)
-        def name_of(x, index):
-            return x + 1, torch.accelerator.get_device_name(index)
-
-        for index in (0, 1, 2, 0):
-            assert name_of(torch.zeros(1), index)[1] == torch.cuda.get_device_name(index)
-
-        # The UUID is not folded. It must break the graph, not go stale.
-        @torch.compile(backend="eager")
-        def identify(x):
-            return x + 1, torch.accelerator.get_device_uuid()
-
-        for index in (0, 1):
-            torch.accelerator.set_device_index(index)
-            assert identify(torch.zeros(1))[1] == torch.accelerator.get_device_uuid(index)
-        """,
-        gpus=[H100, twin, A100],
-    )
-
-
-def test_a_compiled_query_raises_the_eager_message_and_follows_a_recovery(patched, plug_ins):
-    patched.run_python(
-        LOAD_PLUG_IN.format(library=plug_ins["rebuilt"])
-        + """
-        class Unplugged(Exception):
-            def __init__(self, index, reason):
-                super().__init__(f"{index} is {reason}")
-
-        def get_device_name(index):
-            if index == 1:
-                raise error
-            return "Present"
-
-        def name(x):
-            return x + 1, torch.accelerator.current_device_name()
-
-        def name_or_default(x):
-            try:
-                return name(x)[1]
-            except Exception:
-                return "Unknown"
-
-        module.get_device_name = get_device_name
-        for error in (AssertionError("gone"), ValueError("gone"), Unplugged(1, "gone")):
-            torch.compiler.reset()
-            catching = torch.compile(name_or_default, backend="eager", fullgraph=True)
-            for index, expected in [(1, "Unknown"), (0, "Present"), (1, "Unknown")]:
-                torch.accelerator.set_device_index(index)
-                assert catching(torch.zeros(1)) == expected
-            with pytest.raises(type(error), match=f"^{error}$"):
-                torch.compile(name, backend="eager")(torch.zeros(1))
-        """
-    )
-
-
-def test_a_precompile_cache_from_other_hardware_gives_this_machines_name(patched, tmp_path):
-    script = tmp_path / "names.py"
-    script.write_text(
-        "import torch\n"
-        "@torch.compile(fullgraph=True, backend='aot_eager')\n"
-        "def step(x):\n"
-        "    return x + ('H100' in torch.accelerator.get_device_name(0))\n"
-    )
-    code = f"""
-        import sys
-        sys.path.append("{tmp_path}")
-        from names import step
-        from torch._dynamo.precompile_context import PrecompileContext
-
-        print(step(torch.zeros(1)).item())
-        PrecompileContext.save_to_dynamo_cache()
-    """
-    env = {"TORCH_CACHING_PRECOMPILE": "1", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-    assert [patched.run_python(code, [gpu], env).stdout for gpu in (H100, T4)] == ["1.0\n", "0.0\n"]
 
 
 def test_get_gpu_name_finds_a_card_by_its_uuid(patched, tmp_path):

@@ -78,10 +78,11 @@ def test_the_test_that_the_patch_adds_passes_on_the_whole_patched_file(tree, tmp
     """Unlike the interposer, the file shows where the new lines stand among the old ones."""
     source, program = tmp_path / "DeviceAccelerator.cpp", tmp_path / "test"
     text = (tree / "aten/src/ATen/DeviceAccelerator.cpp").read_text()
-    # 2.6.0 has the two functions in another namespace.
+    # 2.6.0 has the functions in another namespace, and lacks an include of the later releases.
     source.write_text(text.replace("namespace at {", "namespace at::accelerator {"))
     compile_cxx(
         *(source, tree / "aten/src/ATen/test/xla_accelerator_test.cpp", "-o", program),
+        *("-include", "c10/core/impl/VirtualGuardImpl.h"),
         torch=wheel.package(),
         patched=tree,
         libraries=["c10", "torch_cpu", "gtest", "gtest_main"],
