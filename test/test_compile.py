@@ -231,6 +231,19 @@ def test_a_context_manager_as_an_argument(driver):
     assert breaks_the_graph(torch.zeros(1))[1] == T4.name
 
 
+@pytest.mark.cuda
+def test_a_streams_context_gives_the_name_of_its_device(driver):
+    def name_under(x, stream):
+        with torch.cuda.stream(stream):
+            return x + 1, accel.current_device_name()
+
+    whole = torch.compile(name_under, backend="eager", fullgraph=True)
+    assert whole(torch.zeros(1), torch.cuda.Stream(0))[1] == MACHINE[0].name
+    function = torch.compile(name_under, backend="eager")
+    for index, gpu in enumerate(MACHINE):
+        assert function(torch.zeros(1), torch.cuda.Stream(index))[1] == gpu.name
+
+
 def test_the_listing_folds(start_machine):
     start_machine()
     function, graphs = compiled(lambda x: (x + len(accel.list_devices()), accel.list_devices()))

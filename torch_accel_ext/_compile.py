@@ -21,6 +21,7 @@ from ._properties import TYPES, DeviceProperties
 from ._torch_private import (
     breaks_the_graph,
     constant_when_compiled,
+    devices_of_traced_streams,
     keep_out_of_precompile_cache,
     traced_as,
 )
@@ -33,6 +34,7 @@ _CANNOT_FOLLOW = (
     "torch.compile cannot follow the current device of this type: pass an index. "
     "For torch's own accelerator, torch 2.9 or later can"
 )
+_OTHER_STREAM = "torch.compile cannot follow the device of another device's stream: pass an index"
 
 _registrations = 0
 # The attribute of `_held` that has the epoch, a string that changes with the backends. Dynamo
@@ -177,6 +179,8 @@ def _follow(device: object, only_name: bool) -> tuple[str | None, tuple[Any, ...
     devices, index = _resolve.locate(device)
     if index is not None or devices.backend in fake.entered:  # The epoch has a fake's index.
         return None, found
+    if any(s.type == found[0] and s.index != found[1] for s in devices_of_traced_streams()):
+        return _hold("eager_in_stream", breaks_the_graph(_resolve.resolve, _OTHER_STREAM)), None
     if devices.backend.dynamo_can_follow(devices.current_index):
         return _hold(f"reader_{id(devices.current_index)}", devices.current_index), found
     return _hold("eager", breaks_the_graph(_resolve.resolve, _CANNOT_FOLLOW)), None

@@ -82,6 +82,24 @@ def keep_out_of_precompile_cache(reason: str) -> None:
             dynamo.symbolic_convert.InstructionTranslator.current_tx().output.bypass_package(reason)
 
 
+def devices_of_traced_streams() -> list[torch.device]:
+    """Called while dynamo traces: the device of each stream that the code has entered.
+
+    The frame is guarded on them. Releases that lack this state select the device as they trace.
+    """
+    devices = []
+    with contextlib.suppress(AttributeError):
+        dynamo: Any = sys.modules.get("torch._dynamo")
+        tracer = dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        for stream in list(tracer.symbolic_stream_state.cur_stream_stack)[1:]:
+            devices.append(stream.device)
+            if stream.source:
+                source = dynamo.source.AttrSource(stream.source, "device")
+                guard = source.make_guard(dynamo.guards.GuardBuilder.EQUALS_MATCH)
+                dynamo.guards.install_guard(guard)
+    return devices
+
+
 def dynamo_guards_on(function: object) -> bool:
     """Whether traced code that calls this function of torch's is guarded on its result."""
     tables = sys.modules.get("torch._dynamo.variables.torch")

@@ -15,7 +15,7 @@ REWRITES = {
     "XPU has no UUID in Python": (', "xpu": "intel"}', "}"),
     "there is no precompile cache": (r" *if config.caching_precompile:\n.*\n", ""),
     "dynamo names its tracer otherwise": ("InstructionTranslatorBase", "InstructionTranslator"),
-    "dynamo selects a stream's device itself": (r" *if len\(tx.symbolic_stream.*\n.*\n", ""),
+    "dynamo selects a stream's device itself": (r" *# Entering a stream(.*\n){7}", ""),
     "the docs have no note on forks": (r" *For more details, see :ref:`multiprocessing.*\n", ""),
     "dynamo cannot trace a RuntimeError": (r" *# Other classes may not be.*\n.*\n.*\n", ""),
     "so `except` does not work in a full graph": (r"(catching, .*), fullgraph=True", r"\1"),

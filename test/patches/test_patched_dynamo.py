@@ -89,13 +89,15 @@ def test_a_compiled_query_raises_the_eager_message_and_follows_a_recovery(patche
 
 def test_a_streams_context_gives_the_name_of_its_device(patched):
     patched.run_python(f"""
-        @torch.compile(backend="eager")
         def name_under(x, stream):
             with torch.cuda.stream(stream):
                 return x + 1, torch.accelerator.current_device_name()
 
-        assert name_under(torch.zeros(1), torch.cuda.Stream(1))[1] == "{A100.name}"
-        assert name_under(torch.zeros(1), torch.cuda.Stream(2))[1] == "{T4.name}"
+        whole = torch.compile(name_under, backend="eager", fullgraph=True)
+        assert whole(torch.zeros(1), torch.cuda.Stream(0))[1] == "{H100.name}"
+        compiled = torch.compile(name_under, backend="eager")
+        for index, name in enumerate({[H100.name, A100.name, T4.name]}):
+            assert compiled(torch.zeros(1), torch.cuda.Stream(index))[1] == name
     """)
 
 
@@ -131,7 +133,8 @@ def test_a_precompile_cache_from_other_hardware_gives_this_machines_answer(patch
         if saved.exists():
             assert torch.compiler.load_cache_artifacts(saved.read_bytes())
         print(torch.compile(step, fullgraph=True)(x).item())
-        saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
+        if not saved.exists():
+            saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
     """
     assert on_an_h100_and_then_a_t4(patched, tmp_path, code, TORCH_CACHING_PRECOMPILE=1) == [1, -1]
 
