@@ -251,6 +251,21 @@ def test_the_listing_folds(start_machine):
     assert graphs == [["add"]]
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_the_listing_takes_a_timeout_that_changes(start_machine, dynamic):
+    start_machine()
+    function, _ = compiled(lambda x, t: x + len(accel.list_devices(timeout=t)), dynamic=dynamic)
+    assert [function(torch.zeros(()), timeout) for timeout in (50, 60, 70.0, 80.5)] == [3] * 4
+
+
+@pytest.mark.cuda
+@pytest.mark.recent
+def test_the_accelerators_context_manager_as_an_argument(driver):
+    function, _ = compiled(lambda x, device: (x + 1, accel.get_device_name(device)))
+    for index, gpu in [(1, A100), (2, T4), (None, H100)]:
+        assert function(torch.zeros(1), torch.accelerator.device_index(index))[1] == gpu.name
+
+
 SAVED = """
 import sys, uuid, torch, torch_accel_ext as accel
 gpu = accel.DeviceProperties(torch.device("cpu"), sys.argv[1], uuid.UUID(int=len(sys.argv[1])))

@@ -30,6 +30,8 @@ from ._torch_private import (
 # values and raised in traced code, so that the user's `except` works.
 _ERRORS = (NoAcceleratorError, UnsupportedBackendError, ValueError, TypeError)
 
+_DEVICE_INDEX: Any = getattr(torch.accelerator, "device_index", ())  # torch 2.6 lacks it.
+
 _CANNOT_FOLLOW = (
     "torch.compile cannot follow the current device of this type: pass an index. "
     "For torch's own accelerator, torch 2.9 or later can"
@@ -100,7 +102,9 @@ def properties(device: object = None, question: str = "properties") -> DevicePro
 
 
 def listing(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
-    return [_unpack(values) for values in _ask("listing", timeout)]
+    # Formatting makes a symbolic float concrete.
+    seconds = float(f"{timeout}") if isinstance(timeout, float) else _as_constant(timeout)
+    return [_unpack(values) for values in _ask("listing", seconds)]
 
 
 def accelerator() -> torch.device | None:
@@ -119,6 +123,8 @@ def _as_constant(device: Any) -> object:
         if isinstance(device, kind):
             index = operator.index(device.idx)
             return type_name if index == -1 else f"{type_name}:{index}"
+    if isinstance(device, _DEVICE_INDEX):
+        return None if device.idx in (None, -1) else operator.index(device.idx)
     return device
 
 

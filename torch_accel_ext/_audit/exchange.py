@@ -29,13 +29,13 @@ import sys
 import time
 import urllib.parse
 from collections.abc import Collection
-from pathlib import Path
 
 import torch.distributed as dist
 
 from . import record, report
 from .deadline import Deadline
 from .judge import Claim, Judge
+from .launchers import process_stat
 from .record import OwnRecord, Record
 from .report import AuditReport
 
@@ -288,7 +288,7 @@ def _process_start() -> float:
     """When this process began, as `time.time` counts. Never earlier than it really did."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) + 1
+            ticks = process_stat("self", 22) + 1
             age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
             return time.time() - age
     return _IMPORTED_AT

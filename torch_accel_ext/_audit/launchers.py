@@ -112,8 +112,13 @@ def _starter(variable: str) -> int:
     pid = os.getppid()
     with contextlib.suppress(OSError):
         while f"\0{variable}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            pid = process_stat(pid, 4)
     return pid
+
+
+def process_stat(pid: int | str, field: int) -> int:
+    """A number from Linux's /proc/PID/stat, by its place as proc(5) counts."""
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[field - 3])
 
 
 def _expand(nodes: str) -> list[str]:
