@@ -3,14 +3,27 @@
 import json
 import re
 import shlex
+import signal
 import socket
+import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
+import torch.distributed as dist
 
 import slurm
-from helpers import ROOT, cli, free_port, in_threads, job_variables, run_python
+from helpers import (
+    ROOT,
+    cli,
+    environment,
+    free_port,
+    in_threads,
+    job_variables,
+    run_python,
+    wait_for,
+)
 from simulated_cuda import variables
 from test_torchrun import TWINS
 
@@ -171,6 +184,36 @@ def test_two_jobs_with_one_port_do_not_meet_and_leave_it_free():
     summaries = [result.stdout for result in in_threads(process, 4)]
     assert summaries == [f"Hardware audit of 2 ranks: ok\n  ranks 0-1: {job}\n" for job in "0011"]
     socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.slow
+def test_a_verdict_outlasts_the_store_of_another_job_on_the_same_port():
+    port = free_port()
+    others = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    code = """
+        import torch_accel_ext as accel
+        with accel.testing.fake_devices(["H100"]):
+            print(accel.audit(timeout=60).ok)
+    """
+
+    def start(rank):
+        job = {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        return subprocess.Popen(command, env=environment(job), stdout=subprocess.PIPE, text=True)
+
+    ranks = [start(0), start(1)]
+    try:
+        arrivals = "torch_accel_ext/audit/3/1/arrivals"
+        wait_for(lambda: others.check([arrivals]) and b"1,1@" in others.get(arrivals))
+        ranks[1].send_signal(signal.SIGSTOP)  # It has been counted, but reads no verdict here.
+        ranks.append(start(2))
+        assert ranks[2].communicate()[0] == "True\n"
+        others = None
+        ranks[1].send_signal(signal.SIGCONT)
+        assert [process.communicate()[0] for process in ranks[:2]] == ["True\n"] * 2
+    finally:
+        for process in ranks:
+            process.kill()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Applies, imports and exports the series."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -60,6 +61,15 @@ def test_the_series_applies_with_plain_git_am(tmp_path, release):
     git(tmp_path, "diff", "--check", base.TAG)
     # A hunk can apply, and still use a name that this release lacks.
     run(sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "torch", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("release", wheel.RELEASES)
+def test_the_readmes_command_completes_the_stub(tmp_path, release):
+    tool("import", tmp_path, "--release", release)
+    [command] = re.findall(r"^sed .*", (series.FOLDER / "README.md").read_text(), re.M)
+    run("sh", "-c", command, cwd=tmp_path)
+    [change] = diffs.parse(git(tmp_path, "diff", "-U0"))[1]
+    assert [hunk.lines for hunk in change.hunks] == [["-    uuid: str", "+    uuid: _CUuuid"]]
 
 
 def test_the_downloaded_files_are_those_of_the_installed_wheel():

@@ -18,5 +18,7 @@ def kept(name: str, make: Callable[[Path], Path]) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         # It gets its name by rename, so that an interrupted run leaves no part of it.
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            make(Path(scratch)).replace(path)
+            made = make(Path(scratch))
+            if not path.exists():  # Another run may have been faster.
+                made.replace(path)
     return path

@@ -132,7 +132,8 @@ class Call:
                 return ""
             except (OSError, RuntimeError, ValueError) as error:
                 # The store may have been that of a process group or a job which was just ending.
-                may_retry = self._job.is_hosted_by_rank_0 and not self._report
+                is_needed = not self._report or self._job.rank == 0
+                may_retry = self._job.is_hosted_by_rank_0 and is_needed
                 if not may_retry or time.monotonic() >= self._deadline.cutoff:
                     return str(error)
             time.sleep(0.1)
@@ -140,6 +141,9 @@ class Call:
     def _take_part(self) -> None:
         store = self._job.connect(self._deadline)
         exchange = Exchange(store, self._own, self._judge, self._deadline, self._disputes)
+        if self._report:
+            exchange.repeat(self._report)
+            return
         report = self._settle(exchange.agree())
         publishes = self._publish is not None
         with self._job.wait_for_store_to_close(store, self._deadline):

@@ -48,6 +48,7 @@ _BATCH = 256
 _POLLS_PER_SECOND = 16_000
 _LEADER = "torch_accel_ext/audit/leader"
 _SECONDS_TO_REPORT = 10
+_SECONDS_TO_REPEAT = 2
 _SIGNED = re.compile(rb"(\d+)@([^,]*),")
 _OBJECTION = re.compile(rb"(\d+)/" + _SIGNED.pattern)
 _IMPORTED_AT = time.time()
@@ -88,10 +89,7 @@ class Exchange:
         """Take part until there is a verdict."""
         self._own.is_final.wait(min(self._deadline.closing / 4, 1))
         self._store_record()
-        # Only a hint, which saves walking through the rounds of all earlier calls.
-        self._round = int(self._read(key(self._world_size, "latest")) or 0)
-        while self._store.check([self._key("outcome")]):
-            self._round += 1
+        self._find_open_round()
         if self._rank == 0:
             leader = self._world_size, self._own.value["host"], self._own.signature, time.time()
             self._store.set(_LEADER, json.dumps(leader))
@@ -119,6 +117,21 @@ class Exchange:
         others = len(self._arrivals() - {0}) if wait_for_readers else 0
         while self._read(self._key("read")).count(b",") < others:
             self._deadline.sleep(self._interval / 4)
+
+    def repeat(self, verdict: AuditReport) -> None:
+        """Rank 0 tells those who come back, because the store closed before they had read it."""
+        until = time.monotonic() + _SECONDS_TO_REPEAT
+        while time.monotonic() < until:
+            self._find_open_round()
+            if self._arrivals():
+                self._propose(_encode(verdict))
+            self._deadline.sleep(self._interval)
+
+    def _find_open_round(self) -> None:
+        # Only a hint, which saves walking through the rounds of all earlier calls.
+        self._round = int(self._read(key(self._world_size, "latest")) or 0)
+        while self._store.check([self._key("outcome")]):
+            self._round += 1
 
     def _store_record(self) -> None:
         self._has_stored_final = self._own.is_final.is_set()
@@ -216,8 +229,7 @@ class Exchange:
                 self._store.append(f"{_LEADER}/{signature}", objection)  # type: ignore[attr-defined]
 
     def _close(self, verdict: AuditReport, present: Collection[int]) -> bytes:
-        fresh = json.dumps({**report.encode(verdict), "time": time.time()}).encode()
-        return self._propose(self._verdict_that_missed(present) or fresh)
+        return self._propose(self._verdict_that_missed(present) or _encode(verdict))
 
     def _verdict_that_missed(self, present: Collection[int]) -> bytes | None:
         """The previous verdict, if all who are here came too late for it and so should share it.
@@ -278,6 +290,10 @@ class Exchange:
 
     def _key(self, name: str, back: int = 0) -> str:
         return key(self._world_size, self._round - back, name)
+
+
+def _encode(verdict: AuditReport) -> bytes:
+    return json.dumps({**report.encode(verdict), "time": time.time()}).encode()
 
 
 def _host(signature: bytes) -> str:
