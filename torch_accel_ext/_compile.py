@@ -102,8 +102,8 @@ def properties(device: object = None, question: str = "properties") -> DevicePro
 
 
 def listing(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
-    # Formatting makes a symbolic float concrete.
-    seconds = float(f"{timeout}") if isinstance(timeout, float) else _as_constant(timeout)
+    # hex() makes a symbolic float concrete. On torch 2.13, formatting leaves it symbolic.
+    seconds = float.fromhex(timeout.hex()) if isinstance(timeout, float) else _as_constant(timeout)
     return [_unpack(values) for values in _ask("listing", seconds)]
 
 
