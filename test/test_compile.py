@@ -258,6 +258,19 @@ def test_the_listing_takes_a_timeout_that_changes(start_machine, dynamic):
     assert [function(torch.zeros(()), timeout) for timeout in (50, 60, 70.0, 80.5)] == [3] * 4
 
 
+def test_a_compiled_listing_refuses_the_timeouts_that_eager_code_refuses():
+    def refusal(x, timeout):
+        try:
+            accel.list_devices(timeout=timeout)
+        except ValueError:
+            return x + 1
+        return x
+
+    function, _ = compiled(refusal)
+    timeouts = 70.0, -0.5, 80.5, float("inf"), 0
+    assert [function(torch.zeros(()), timeout) for timeout in timeouts] == [0, 1, 0, 1, 1]
+
+
 @pytest.mark.cuda
 @pytest.mark.recent
 def test_the_accelerators_context_manager_as_an_argument(driver):

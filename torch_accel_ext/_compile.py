@@ -102,9 +102,12 @@ def properties(device: object = None, question: str = "properties") -> DevicePro
 
 
 def listing(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
-    # hex() makes a symbolic float concrete. On torch 2.13, formatting leaves it symbolic.
-    seconds = float.fromhex(timeout.hex()) if isinstance(timeout, float) else _as_constant(timeout)
-    return [_unpack(values) for values in _ask("listing", seconds)]
+    if isinstance(timeout, float):
+        # hex() makes a symbolic float concrete on every release. torch 2.6 cannot trace fromhex().
+        found = _ask("listing_with_hex", timeout.hex())
+    else:
+        found = _ask("listing", _as_constant(timeout))
+    return [_unpack(values) for values in found]
 
 
 def accelerator() -> torch.device | None:
@@ -169,9 +172,10 @@ def _fold(question: str, argument: Any, epoch: str) -> tuple[int | None, Any]:
     try:
         if question in ("name", "properties"):
             return None, _follow(argument, question == "name")
-        if question == "listing":
-            check_timeout(argument)
-            return None, tuple(map(_pack, _resolve.list_without_starting(argument)))
+        if question in ("listing", "listing_with_hex"):
+            timeout = argument if question == "listing" else float.fromhex(argument)
+            check_timeout(timeout)
+            return None, tuple(map(_pack, _resolve.list_without_starting(timeout)))
         if question == "accelerator":
             return None, getattr(_backends.accelerator(), "type", None)
         return None, _resolve.is_accelerator(argument)
