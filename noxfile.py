@@ -1,6 +1,7 @@
 """`nox` runs every check. docs/development.md describes the sessions."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ TEST_COMMAND = "pip install '.[test]' && pytest"
 # The suites, as pytest markers, that only some sessions run.
 OPTIONAL_SUITES = (
     "hardware cuda libcuda libraries xla patches install native slow recent saving windows "
-    "launchers"
+    "launchers built"
 )
 QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
@@ -64,7 +65,7 @@ def install(session: nox.Session, python: Path) -> None:
     """Install the project, which compiles it, with warnings as errors."""
     activate(session, python)
     session.env["TORCH_ACCEL_EXT_NATIVE"] = "require"
-    strict = "-Wall -Wextra -Wpedantic -Werror"
+    strict = f"{session.env.get('CXXFLAGS', '')} -Wall -Wextra -Wpedantic -Werror"
     run(session, "pip", "install", "-q", ".[test]", "pytest-xdist", CXXFLAGS=strict)
 
 
@@ -228,6 +229,17 @@ def lint(session: nox.Session) -> None:
         path for folder in folders for path in folder.rglob("*") if path.suffix in (".cpp", ".h")
     ]
     run(session, "clang-format", "--dry-run", "--Werror", *sources)
+
+
+@nox.session(name="whole-build")
+def whole_build(session: nox.Session) -> None:
+    """Builds all of PyTorch 2.6.0 with its patches, and tests that. Run it again to go on."""
+    session.run(sys.executable, "-m", "tools.whole_build")
+    # Debian's Python and PyTorch leave some of their headers in the system's folder.
+    headers = f"-idirafter {shlex.quote(str(CACHE / 'whole_build/root/usr/include'))}"
+    session.env.update(CXXFLAGS=headers, TEST_WHOLE_BUILD="1")
+    install(session, ENVS / "whole_build" / "bin" / "python")
+    run_tests(session, "", "built")
 
 
 @nox.session

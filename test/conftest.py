@@ -56,6 +56,10 @@ SUITES = {
         "torch 2.16.0 for CUDA and Debian's source of PyTorch, which `nox -s cuda` provides",
         lambda: "TEST_PATCHES" in os.environ,
     ),
+    "built": (
+        "PyTorch built with patches/v2.6.0, which `nox -s whole-build` provides",
+        lambda: "TEST_WHOLE_BUILD" in os.environ,
+    ),
     "install": (
         "a second torch, a few wheels, ccache and mounts, which `nox -s cpu` provides",
         lambda: {"OTHER_TORCH_PYTHON", "WHEELHOUSE"} <= set(os.environ),

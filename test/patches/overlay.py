@@ -15,24 +15,11 @@ from tools.commands import git
 from tools.compiler import compile_cxx
 from tools.patch_series import base, series, wheel
 
+from . import upstream
+
 HERE = Path(__file__).parent
 RELEASE = torch.__version__.partition("+")[0]
 ABI = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
-
-# Registers a build of plug_in.cpp as a vendor would.
-LOAD_PLUG_IN = """
-        import types
-
-        plug_in = ctypes.CDLL("{library}")
-        torch.utils.rename_privateuse1_backend("acme")
-        plug_in.plugInRegister(b"acme")
-        module = types.ModuleType("torch.acme")
-        module.is_available = lambda: True
-        module.device_count = lambda: 2
-        module.current_device = torch.accelerator.current_device_index
-        module.get_device_name = lambda index: f"Module's name {{index}}"
-        torch._register_device_module("acme", module)
-"""
 
 
 def shared_library(source, output, *flags, **options):
@@ -129,15 +116,8 @@ class PatchedTorch:
         variables = self.variables(gpus) | (env or {})
         return run_python(prelude + textwrap.dedent(code), env=variables, status=status, cold=True)
 
-    def run_upstream_tests(self, *arguments, prelude="", **options):
-        """Run the test file that the series adds, and return each test's outcome by its name."""
-        argv = [str(self.tree / "test/test_accelerator_identity.py"), "-v", *arguments]
-        code = (
-            f"import runpy, sys\nsys.argv = {argv}\nrunpy.run_path(sys.argv[0], {{}}, '__main__')"
-        )
-        report = self.run_python(textwrap.dedent(prelude) + code, **options).stderr
-        outcome = r"^(test_\w+) \(.*?\) \.\.\. .*?(ok|FAIL|ERROR|skipped [^\n]*)$"
-        return dict(re.findall(outcome, report, re.M | re.S))
+    def run_upstream_tests(self, *arguments, **options):
+        return upstream.outcomes(self.run_python, self.tree / upstream.ADDED, *arguments, **options)
 
 
 def _mirror(original, copy, replacements):

@@ -11,22 +11,10 @@ from tools.commands import git
 from tools.compiler import compile_cxx
 from tools.patch_series import base, wheel
 
-from .overlay import ABI, LOAD_PLUG_IN, added_text, nvidia_smi, patched_tree
+from .overlay import ABI, added_text, nvidia_smi, patched_tree
+from .upstream import ON_A_DEVICE, WITHOUT_A_DEVICE, on, plug_in_case
 
 pytestmark = pytest.mark.patches
-
-ON_A_DEVICE = (
-    "test_compiled_query_raises_as_in_eager",
-    "test_current_device_name",
-    "test_device_name_fullgraph",
-    "test_get_device_name",
-    "test_get_device_uuid",
-)
-
-
-def on(device_type, outcomes):
-    suffix = f"_{device_type}"
-    return {name.removesuffix(suffix): v for name, v in outcomes.items() if name.endswith(suffix)}
 
 
 @pytest.mark.parametrize("mask", [None, "2,0"])
@@ -36,23 +24,12 @@ def test_they_pass_on_cuda(patched, tmp_path, mask):
 
 
 def test_they_pass_without_a_device(patched):
-    assert patched.run_upstream_tests(gpus=[]) == {
-        "test_compiled_query_raises_as_in_eager": "ok",
-        "test_fake_tensor_mode_makes_up_no_name": "ok",
-        "test_fake_tensor_mode_makes_up_no_uuid": "ok",
-    }
+    assert patched.run_upstream_tests(gpus=[]) == dict.fromkeys(WITHOUT_A_DEVICE, "ok")
 
 
 @pytest.mark.parametrize("build", ["rebuilt", "implements"])
 def test_they_pass_on_a_plug_in_with_two_models(patched, plug_ins, build):
-    prelude = LOAD_PLUG_IN.format(library=plug_ins[build])
-    expected = dict.fromkeys(ON_A_DEVICE, "ok")
-    expected["test_current_device_name"] = 'skipped "no vendor\'s tool to compare with"'
-    if build == "implements":
-        prelude += "        del module.get_device_name\n"
-    else:
-        lacking = "Backend 'acme' doesn't support getting device UUIDs."
-        expected["test_get_device_uuid"] = f'skipped "{lacking}"'
+    prelude, expected = plug_in_case(plug_ins[build], implements=build == "implements")
     assert on("acme", patched.run_upstream_tests(prelude=prelude, gpus=[])) == expected
 
 

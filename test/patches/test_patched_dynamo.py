@@ -7,7 +7,7 @@ import pytest
 
 from simulated_cuda import A100, H100, T4
 
-from .overlay import LOAD_PLUG_IN
+from .upstream import LOAD_PLUG_IN
 
 pytestmark = pytest.mark.patches
 

@@ -4,7 +4,8 @@ import pytest
 
 import simulated_cuda
 
-from .overlay import LOAD_PLUG_IN, shared_library
+from .overlay import shared_library
+from .upstream import LOAD_PLUG_IN
 
 pytestmark = pytest.mark.patches
 

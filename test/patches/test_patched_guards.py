@@ -7,7 +7,7 @@ import pytest
 from tools.compiler import compile_cxx
 from tools.patch_series import wheel
 
-from .overlay import LOAD_PLUG_IN
+from .upstream import LOAD_PLUG_IN
 
 pytestmark = pytest.mark.patches
 

@@ -27,9 +27,9 @@ def _unpack(scratch: Path) -> Path:
     return scratch / f"pytorch-v{VERSION}"
 
 
-def _mirror() -> str:
-    if mirror := os.environ.get("DEBIAN_MIRROR"):
-        return mirror
+def mirror() -> str:
+    if chosen := os.environ.get("DEBIAN_MIRROR"):
+        return chosen
     system = platform.freedesktop_os_release()
     if system["ID"] == "debian":
         layout = "$(RELEASE) $(REPO_URI)"
@@ -44,7 +44,7 @@ def _mirror() -> str:
 def _download(scratch: Path) -> Path:
     """Let apt fetch and verify the package, with lists of its own in place of the system's."""
     sources = scratch / "sources.list"
-    sources.write_text(f"deb-src [signed-by={KEYRING}] {_mirror()} {SUITE} main\n")
+    sources.write_text(f"deb-src [signed-by={KEYRING}] {mirror()} {SUITE} main\n")
     settings = {"Dir::Etc::SourceList": sources}
     for name in ("Dir::Etc::SourceParts", "Dir::State::Lists", "Dir::Cache"):
         settings[name] = scratch / name.rpartition(":")[2]

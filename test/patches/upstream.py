@@ -1,0 +1,60 @@
+"""Runs test files of PyTorch's tree, and says what the one that the series adds should give."""
+
+import re
+import textwrap
+
+ADDED = "test/test_accelerator_identity.py"
+ON_A_DEVICE = (
+    "test_compiled_query_raises_as_in_eager",
+    "test_current_device_name",
+    "test_device_name_fullgraph",
+    "test_get_device_name",
+    "test_get_device_uuid",
+)
+WITHOUT_A_DEVICE = (
+    "test_compiled_query_raises_as_in_eager",
+    "test_fake_tensor_mode_makes_up_no_name",
+    "test_fake_tensor_mode_makes_up_no_uuid",
+)
+
+# Registers a build of plug_in.cpp as a vendor would.
+LOAD_PLUG_IN = """
+        import types
+
+        plug_in = ctypes.CDLL("{library}")
+        torch.utils.rename_privateuse1_backend("acme")
+        plug_in.plugInRegister(b"acme")
+        module = types.ModuleType("torch.acme")
+        module.is_available = lambda: True
+        module.device_count = lambda: 2
+        module.current_device = torch.accelerator.current_device_index
+        module.get_device_name = lambda index: f"Module's name {{index}}"
+        torch._register_device_module("acme", module)
+"""
+
+
+def outcomes(run_python, path, *arguments, prelude="", **options):
+    """Run a test file, and return each test's outcome by its name."""
+    argv = [str(path), "-v", *arguments]
+    code = f"import runpy, sys\nsys.argv = {argv}\nrunpy.run_path(sys.argv[0], {{}}, '__main__')"
+    report = run_python(textwrap.dedent(prelude) + code, **options).stderr
+    outcome = r"^(test_\w+) \(.*?\) \.\.\. .*?(ok|FAIL|ERROR|skipped [^\n]*)$"
+    return dict(re.findall(outcome, report, re.M | re.S))
+
+
+def on(device_type, outcomes):
+    suffix = f"_{device_type}"
+    return {name.removesuffix(suffix): v for name, v in outcomes.items() if name.endswith(suffix)}
+
+
+def plug_in_case(library, implements):
+    """The code that loads this build of plug_in.cpp, and the added tests' outcomes on it."""
+    prelude = LOAD_PLUG_IN.format(library=library)
+    expected = dict.fromkeys(ON_A_DEVICE, "ok")
+    expected["test_current_device_name"] = 'skipped "no vendor\'s tool to compare with"'
+    if implements:
+        prelude += "        del module.get_device_name\n"
+    else:
+        lacking = "Backend 'acme' doesn't support getting device UUIDs."
+        expected["test_get_device_uuid"] = f'skipped "{lacking}"'
+    return prelude, expected
