@@ -28,6 +28,10 @@ OPTIONAL_SUITES = (
 QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
 ]
+# Their subjects lie above the queries, so only some sessions repeat them without the extension.
+ABOVE_THE_QUERIES = [
+    f"test/test_{name}.py" for name in ("audit", "cli", "launchers", "torchrun", "vendor_tools")
+]
 
 
 def environment(session: nox.Session, name: str, base: str | Path = sys.executable) -> Path:
@@ -77,11 +81,12 @@ def pytest(session: nox.Session, suites: str, *arguments: str, **env: str) -> No
     run(session, "pytest", *options, *arguments, **env)
 
 
-def run_tests(session: nox.Session, in_both_modes: str, with_extension: str) -> None:
-    """The tests with the compiled extension, and then without it."""
+def run_tests(session: nox.Session, in_both_modes: str, with_extension: str, *once: str) -> None:
+    """The tests with the compiled extension, and then without it, but for the files in `once`."""
     pytest(session, f"native {in_both_modes} {with_extension}", *session.posargs)
     if not session.posargs:
-        pytest(session, in_both_modes, TORCH_ACCEL_EXT_NATIVE="off")
+        left_out = (f"--ignore={path}" for path in once)
+        pytest(session, in_both_modes, *left_out, TORCH_ACCEL_EXT_NATIVE="off")
 
 
 @nox.session
@@ -125,7 +130,7 @@ def xla(session: nox.Session) -> None:
     """torch 2.9.0 over the simulated driver, and torch_xla on its CPU plugin."""
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
     install(session, environment(session, "xla"))
-    run_tests(session, "recent cuda xla", "")
+    run_tests(session, "recent cuda xla", "", *ABOVE_THE_QUERIES)
 
 
 @nox.session
@@ -133,7 +138,7 @@ def oldest(session: nox.Session) -> None:
     """torch 2.6.0 over the simulated driver, on Python 3.10, and the patches for it."""
     python = conda(session, "python3.10", "python=3.10") / "bin" / "python"
     install(session, environment(session, "torch2.6", python))
-    run_tests(session, "cuda", "")
+    run_tests(session, "cuda", "", *ABOVE_THE_QUERIES)
     if not session.posargs:
         pytest(session, "patches", "test/patches/test_added_tests.py")
 
@@ -143,7 +148,7 @@ def newest_python(session: nox.Session) -> None:
     """Python 3.14, with conda-forge's torch 2.10.0."""
     folder = conda(session, "python3.14", "python=3.14", "pytorch=2.10.0=cpu_generic*", "pip")
     install(session, folder / "bin" / "python")
-    run_tests(session, "recent", "")
+    run_tests(session, "recent", "", *ABOVE_THE_QUERIES)
 
 
 @nox.session

@@ -22,6 +22,8 @@ from helpers import ROOT, cli
 
 if simulated_cuda.include_dirs():
     simulated_cuda.load()
+# Or torch.compile starts up to five Pythons in a test, to find the CPU's vector instructions.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 import torch
 
