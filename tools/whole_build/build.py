@@ -46,7 +46,6 @@ def apply_patches() -> None:
 
 
 def compile_all() -> None:
-    root.outside(NO_AVX).write_text("set(CXX_HAS_AVX2_2 0)\nset(CXX_HAS_AVX512_2 0)\n")
     shutil.copyfile("/proc/cpuinfo", root.outside("/proc/cpuinfo"))  # CMake fails without it.
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     for command in (
@@ -71,4 +70,5 @@ def _unpack(scratch: Path) -> Path:
     shutil.copytree(root.outside("/usr/src/googletest"), tree / "third_party" / "googletest")
     flatc = "flatc", "--cpp", "--gen-mutable", "--scoped-enums", "mobile_bytecode.fbs"
     root.execute(*flatc, cwd=f"{inside}/{tree.name}/torch/csrc/jit/serialization")
+    root.outside(NO_AVX).write_text("set(CXX_HAS_AVX2_2 0)\nset(CXX_HAS_AVX512_2 0)\n")
     return tree
