@@ -23,7 +23,7 @@ TEST_COMMAND = "pip install '.[test]' && pytest"
 # The suites, as pytest markers, that only some sessions run.
 OPTIONAL_SUITES = (
     "hardware cuda libcuda libraries xla patches install native slow recent saving windows "
-    "launchers built"
+    "launchers backport built"
 )
 QUERY_TESTS = [
     f"test/test_{name}.py" for name in ("queries", "cuda", "register_backend", "stress", "simulate")
@@ -140,7 +140,8 @@ def oldest(session: nox.Session) -> None:
     install(session, environment(session, "torch2.6", python))
     run_tests(session, "cuda", "", *ABOVE_THE_QUERIES)
     if not session.posargs:
-        pytest(session, "patches", "test/patches/test_added_tests.py")
+        files = (f"test/patches/test_{name}.py" for name in ("added_tests", "public_names"))
+        pytest(session, "patches backport", *files)
 
 
 @nox.session(name="newest-python")

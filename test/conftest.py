@@ -58,6 +58,10 @@ SUITES = {
         "torch 2.16.0 for CUDA and Debian's source of PyTorch, which `nox -s cuda` provides",
         lambda: "TEST_PATCHES" in os.environ,
     ),
+    "backport": (
+        "torch 2.6.0 for CUDA, which `nox -s oldest` provides",
+        lambda: torch.__version__.startswith("2.6.0"),
+    ),
     "built": (
         "PyTorch built with patches/v2.6.0, which `nox -s whole-build` provides",
         lambda: "TEST_WHOLE_BUILD" in os.environ,

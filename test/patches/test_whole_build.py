@@ -55,12 +55,8 @@ def test_the_added_tests_for_c10_pass():
 
 
 def test_upstreams_public_bindings_pass():
-    assert upstream.outcomes(run_python, TREE / "test/test_public_bindings.py") == {
-        "test_correct_module_names": "ok",
-        "test_modules_can_be_imported": "ok",
-        "test_no_new_bindings": "ok",
-        "test_no_new_reexport_callables": "ok",
-    }
+    outcomes = upstream.outcomes(run_python, TREE / upstream.PUBLIC_BINDINGS)
+    assert outcomes == dict.fromkeys(upstream.ON_PUBLIC_NAMES, "ok")
 
 
 def test_each_device_has_the_name_and_uuid_that_its_guard_gives(tmp_path):

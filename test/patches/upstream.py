@@ -1,4 +1,4 @@
-"""Runs test files of PyTorch's tree, and says what the one that the series adds should give."""
+"""Runs test files of PyTorch's tree, and says what they should give."""
 
 import re
 import textwrap
@@ -15,6 +15,13 @@ WITHOUT_A_DEVICE = (
     "test_compiled_query_raises_as_in_eager",
     "test_fake_tensor_mode_makes_up_no_name",
     "test_fake_tensor_mode_makes_up_no_uuid",
+)
+PUBLIC_BINDINGS = "test/test_public_bindings.py"
+ON_PUBLIC_NAMES = (
+    "test_correct_module_names",
+    "test_modules_can_be_imported",
+    "test_no_new_bindings",
+    "test_no_new_reexport_callables",
 )
 
 # Registers a build of plug_in.cpp as a vendor would.
