@@ -140,6 +140,7 @@ def oldest(session: nox.Session) -> None:
     install(session, environment(session, "torch2.6", python))
     run_tests(session, "cuda", "", *ABOVE_THE_QUERIES)
     if not session.posargs:
+        run(session, "pip", "install", "-q", "-rrequirements/public_bindings.txt")
         files = (f"test/patches/test_{name}.py" for name in ("added_tests", "public_names"))
         pytest(session, "patches backport", *files)
 
@@ -245,6 +246,7 @@ def whole_build(session: nox.Session) -> None:
     headers = f"-idirafter {shlex.quote(str(CACHE / 'whole_build/root/usr/include'))}"
     session.env.update(CXXFLAGS=headers, TEST_WHOLE_BUILD="1")
     install(session, ENVS / "whole_build" / "bin" / "python")
+    run(session, "pip", "install", "-q", "-rrequirements/public_bindings.txt")
     run_tests(session, "", "built")
 
 

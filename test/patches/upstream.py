@@ -45,8 +45,9 @@ def outcomes(run_python, path, *arguments, prelude="", **options):
     argv = [str(path), "-v", *arguments]
     code = f"import runpy, sys\nsys.argv = {argv}\nrunpy.run_path(sys.argv[0], {{}}, '__main__')"
     report = run_python(textwrap.dedent(prelude) + code, **options).stderr
-    outcome = r"^(test_\w+) \(.*?\) \.\.\. .*?(ok|FAIL|ERROR|skipped [^\n]*)$"
-    return dict(re.findall(outcome, report, re.M | re.S))
+    # A docstring's first line may precede the dots, and lines that the test prints may follow them.
+    outcome = r"^(test_\w+) \(\S+\)(?:\n.*?)?? \.\.\. (?:.*\n)*?(ok|FAIL|ERROR|skipped .*)$"
+    return dict(re.findall(outcome, report, re.M))
 
 
 def on(device_type, outcomes):
