@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,7 +20,7 @@ import torch.distributed as dist
 from tabulate import tabulate
 
 import torch_accel_ext as accel
-from torch_accel_ext._audit.exchange import key
+from torch_accel_ext._audit.exchange import Claim, key
 
 SIZES = (1_000, 10_000, 30_000, 100_000)
 LIVE_CLIENTS = 1_000
@@ -41,20 +41,30 @@ def gpu(rank: int) -> accel.DeviceProperties:
     return accel.DeviceProperties(*where, 80 * 2**30, "sm_90", "nvidia", (9, 0), *sizes)
 
 
-def enter_ranks(store: dist.Store, records: Sequence[str | bytes]) -> None:
+def cards(rank: int) -> list[accel.DeviceProperties]:
+    """The eight cards of a rank's host."""
+    return [gpu(rank // 8 * 8 + index) for index in range(8)]
+
+
+def enter_ranks(store: dist.Store, own: dict[str, Any], size: int) -> None:
     """Write to a new store what ranks 1 and up would, once rank 0 has opened its round."""
-    ranks = range(1, len(records) + 1)
-    size = len(ranks) + 1
-    for rank, record in zip(ranks, records, strict=True):
-        store.set(key(size, "record", rank), record)  # type: ignore[arg-type]
-    store.set(key(size, 1, "arrivals"), "".join(f"{r},{r}@node{r // 8}@1@0," for r in ranks))
-    store.set(key(size, 1, "read"), "".join(f"{rank}," for rank in ranks))
+    claims = []
+    for rank in range(1, size):
+        if rank == 1 or rank % 8 == 0:
+            visible = [card.to_dict() for card in cards(rank)]
+            host = dict.fromkeys(["host", "machine_id"], f"node{rank // 8}") if rank > 1 else {}
+        record = {**own, **host, "rank": rank, "device": visible[rank % 8], "visible": visible}
+        store.set(key(None, "record", rank), json.dumps(record))
+        claims.append(json.dumps(Claim(rank, rank, size, record["host"], False, True)) + ",")
+    store.set(key(None, 1, "claims"), "".join(claims))
+    store.set(key(None, 1, "read"), "," * (size - 1))
+    store.add(key(None, 1, "tickets"), size - 1)  # It returns once the server has all of the above.
 
 
 def judge_stored(port: int, size: int) -> tuple[float, float, float]:
     """Seconds for rank 0's audit, MiB of growth in peak memory, and seconds to fetch and parse."""
     store = dist.TCPStore("127.0.0.1", port)
-    with accel.testing.fake_devices([gpu(0)]):
+    with accel.testing.fake_devices(cards(0)):
         accel.audit()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         gc.collect()
@@ -64,7 +74,7 @@ def judge_stored(port: int, size: int) -> tuple[float, float, float]:
     mib = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) / 1024
     assert (len(report.records), [f.kind for f in report.findings]) == (size, ["mixed_hardware"])
     del report
-    keys = [key(size, "record", rank) for rank in range(size)]
+    keys = [key(None, "record", rank) for rank in range(size)]
     gc.collect()
     began = time.perf_counter()
     parsed = [
@@ -78,19 +88,14 @@ def stored_records() -> tuple[str, bool]:
     # A forked child's peak memory starts afresh, and the fork server is a small, clean parent.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    with accel.testing.fake_devices([gpu(0)]):
+    with accel.testing.fake_devices(cards(0)):
         (own,) = accel.audit().records
     rows = []
     for size in SIZES:
-        records = [
-            json.dumps({**own, "rank": r, "host": f"node{r // 8}", "device": gpu(r).to_dict()})
-            for r in range(1, size)
-        ]
         runs = []
         for _ in range(REPEATS):
             store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-            enter_ranks(store, records)
-            store.num_keys()  # Returns once the server has taken in all of the above.
+            enter_ranks(store, own, size)
             with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
                 runs.append(pool.submit(judge_stored, store.port, size).result())
         seconds, mib, fetching = map(statistics.median, zip(*runs, strict=True))
@@ -116,7 +121,8 @@ def audit(port: int, rank: int) -> None:
 
 
 def client(rank: int, orders: Connection) -> None:
-    with accel.testing.fake_devices([gpu(rank)]):
+    with accel.testing.fake_devices(cards(rank)) as fake:
+        fake.select(rank % 8)
         while True:
             work, port = orders.recv()
             began = time.process_time()
@@ -184,7 +190,8 @@ def requests_a_second(world_size: int, seconds: float) -> float:
 def main() -> int:
     # TCPStore looks up each client's name, and a slow name server would be all that we measure.
     os.environ["RES_OPTIONS"] = "attempts:0"
-    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ:  # torch reads it only as it is imported.
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"})
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     print(f"torch {torch.__version__}, {accel.get_device_name('cpu')}, median of {REPEATS}\n")
     results = [live_clients(), stored_records()]

@@ -22,13 +22,14 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
+GresTypes=gpu
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/head.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=gpu01 NodeAddr=127.0.0.1 Port=7001 CPUs=8
-NodeName=gpu02 NodeAddr=127.0.0.1 Port=7002 CPUs=8
+NodeName=gpu01 NodeAddr=127.0.0.1 Port=7001 CPUs=8 Gres=gpu:8
+NodeName=gpu02 NodeAddr=127.0.0.1 Port=7002 CPUs=8 Gres=gpu:8
 PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
 """
 
@@ -37,6 +38,9 @@ PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
 def cluster(folder):
     """Gives a function that runs a command on the head node."""
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/card[0-7]\n")
+    for index in range(8):  # Slurm wants a device file for each card.
+        (folder / f"card{index}").symlink_to("/dev/null")
     (folder / "hosts").write_text(f"127.0.0.1 localhost head {' '.join(NODES)}\n")
     # Each node is a machine of its own, with a name and a boot id.
     node = "hostname $0; echo boot-$0 > $0.id; mount --bind $0.id /proc/sys/kernel/random/boot_id"

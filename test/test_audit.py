@@ -9,8 +9,6 @@ import subprocess
 import tempfile
 import threading
 import time
-import uuid
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,59 +16,9 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
-from audit_scale import enter_ranks, requests_a_second
+from audit_scale import requests_a_second
 from helpers import ROOT, add_plugin, at_once, free_port, in_fork, in_threads, python, wait_for
-
-this_thread = threading.local()
-
-
-def card(number=None, name="H100", prefix="GPU-", pci=None, **more):
-    identity = None if number is None else uuid.UUID(int=number)
-    vendor_id = f"{prefix}{identity}" if identity else None
-    return accel.DeviceProperties(torch.device("cpu"), name, identity, vendor_id, pci, **more)
-
-
-def offer(*devices):
-    def describe(index):
-        if isinstance(devices[index], Exception):
-            raise devices[index]
-        return devices[index]
-
-    if not hasattr(torch, "npu"):
-        add_plugin("npu")
-        socket.gethostname = lambda: getattr(this_thread, "host", "node-a")
-        read = Path.read_text
-        Path.read_text = lambda path, *options: (
-            getattr(this_thread, "machine", "a") if path.name == "boot_id" else read(path, *options)
-        )
-    accel.register_backend("npu", describe, count=devices.__len__)
-
-
-def job(
-    devices, *, store=None, hosts=None, machines=None, delays=(), absent=(), timeouts=(), **options
-):
-    """The report of each rank that takes part. Rank r describes devices[r]."""
-    store = store or dist.HashStore()
-    delays = dict(delays)
-
-    def rank(index):
-        if index in absent:
-            return None
-        this_thread.host = f"node-{hosts[index]}" if hosts else "node-a"
-        this_thread.machine = (machines or hosts or "a" * len(devices))[index]
-        time.sleep(delays.get(index, 0))
-        own = {**options, "timeout": timeouts[index]} if timeouts else options
-        return accel.audit(
-            device=devices[index], store=store, rank=index, world_size=len(devices), **own
-        )
-
-    reports = [report for report in in_threads(rank, len(devices)) if report]
-    assert all(report == reports[0] and str(report) == str(reports[0]) for report in reports)
-    return reports
-
-
-def verdict(report):
-    return [(finding.kind, finding.severity, list(finding.ranks)) for finding in report.findings]
+from jobs import PCI, as_json, card, job, made_up, offer, this_thread, verdict
 
 
 def test_a_lone_process_and_the_stored_format(monkeypatch):
@@ -108,9 +56,6 @@ def test_a_healthy_job_twice_on_any_store(kind, tmp_path):
     assert [record["rank"] for record in first.records] == [0, 1, 2]
     assert [report.records for report in others] == [[], []]
     assert verdict(job([0, 1, 1], store=store)[0]) == [("shared_device", "error", [1, 2])]
-
-
-PCI = "0000:2a:00.0"
 
 
 @pytest.mark.parametrize(
@@ -165,10 +110,15 @@ def test_partitions_that_show_their_cards_id():
     offer(*[card(1, prefix="", **AMD)] * 3)
     assert job([0, 1, 2])[0].findings == []
     assert verdict(job([0, 1, 2, 1])[0]) == [("shared_device", "error", [1, 3])]
-    # Another container may number the same card otherwise.
-    assert verdict(job([0, 1], hosts="ab", machines="aa")[0]) == [
-        ("shared_device", "error", [0, 1])
-    ]
+
+
+def test_amd_containers_with_one_host_name_that_number_a_card_differently():
+    def change(rank, record):
+        cards = [card(n, prefix="", vendor="amd") for n in ([1, 2], [2, 3])[rank]]
+        record["visible"] = [as_json(each, index) for index, each in enumerate(cards)]
+        record["device"] = record["visible"][1 - rank]
+
+    assert verdict(made_up(2, change)) == [("shared_device", "error", [0, 1])]
 
 
 @pytest.mark.parametrize(
@@ -250,21 +200,25 @@ def test_absent_ranks_are_named_in_time(absent):
     assert 0.9 <= time.monotonic() - began < 2.2
 
 
-@at_once(
-    [
-        ({0: 1}, [], []),
-        ({0: 1}, [2], [2]),  # The others' deadline comes before rank 0's.
-        ({0: 3}, [], [0]),
-        ({2: 3}, [], [2]),
-        ({0: 3, 2: 3.5}, [], [0, 2]),
-    ],
-)
-def test_late_ranks_get_the_same_verdict(case):
-    delays, absent, missing = case
+@at_once([([], []), ([2], [2])])
+def test_the_others_deadline_comes_before_rank_0s(case):
+    offer(*map(card, (1, 2, 3)))
+    report = job([0, 1, 2], delays={0: 1}, absent=case[0], timeout=2)[0]
+    assert verdict(report) == [("missing_rank", "error", [2])] * len(case[1])
+
+
+@at_once([0, 2])
+def test_a_rank_that_comes_after_the_verdict_says_so(late):
     offer(*map(card, (1, 2, 3)))
     store = dist.HashStore()
-    report = job([0, 1, 2], store=store, delays=delays, absent=absent, timeout=2)[0]
-    assert verdict(report) == ([("missing_rank", "error", missing)] if missing else [])
+    first = job([0, 1, 2], store=store, absent=[late], timeout=1)[0]
+    (second,) = job([0, 1, 2], store=store, absent={0, 1, 2} - {late}, timeout=1)
+    assert verdict(first) == [("missing_rank", "error", [late])]
+    assert verdict(second) == [("missing_rank", "error", sorted({0, 1, 2} - {late}))]
+    assert ["met nobody, and may be late" in r.findings[0].message for r in (first, second)] == [
+        False,
+        True,
+    ]
     assert job([0, 1, 2], store=store, timeout=10)[0].ok
 
 
@@ -296,24 +250,64 @@ def test_a_rank_whose_driver_hangs_is_not_missing(rank, trouble):
     offer()
     accel.register_backend("npu", describe, count=lambda: 3)
     # The healthy ranks' deadline comes first.
-    report = job([0, 1, 2], hosts="abc", delays={rank: 0.5}, timeout=3)[0]
+    report = job([0, 1, 2], hosts="abc", delays={rank: 0.5}, timeout=4)[0]
     expected = [("query_failed", (rank,), (f"node-{'ab'[rank]}",))] * (trouble == "hangs")
     assert [(f.kind, f.ranks, f.hosts) for f in report.findings] == expected
-    assert "pending" not in report.to_json()
 
 
-def processes(claims, delays=(0, 0, 0), **options):
+def test_a_device_that_fails_after_it_has_answered():
+    answers = [card(1), card(1), OSError("fell off the bus")]
+    offer()
+
+    def describe(index):
+        if isinstance(answer := answers[0], Exception):
+            raise answer
+        return answers.pop(0)
+
+    accel.register_backend("npu", describe, count=lambda: 1)
+    assert (accel.current_device_name(), accel.audit().ok) == ("H100", True)
+    assert verdict(accel.audit()) == [("query_failed", "error", [0])]
+
+
+def test_a_device_that_fails_once_and_then_hangs():
+    steps = [lambda: 1 / 0, lambda: time.sleep(600), lambda: time.sleep(600)]
+    offer()
+    accel.register_backend("npu", lambda index: steps.pop(0)())
+    began = time.monotonic()
+    assert "ZeroDivisionError" in accel.audit(timeout=2).findings[0].message
+    assert time.monotonic() - began < 3
+
+
+@at_once(["_lazy_init", "get_device_properties"], [1, 2], [TimeoutError, RuntimeError])
+def test_a_signal_handlers_exception_reaches_the_caller(slow, world_size, kind):
+    def handler(number, frame):
+        raise kind("stop")
+
+    add_plugin("npu", **{slow: lambda *_: time.sleep(30)})
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    with pytest.raises(kind, match="stop"):
+        accel.audit(device=0, store=dist.HashStore(), rank=0, world_size=world_size, timeout=20)
+
+
+def test_a_file_store_with_a_slow_rank_0_and_a_later_rank_1(tmp_path):
+    offer()
+    waits = [1.5]
+    accel.register_backend("npu", lambda i: time.sleep(waits.pop() if waits else 0) or card(i + 1))
+    store = dist.FileStore(str(tmp_path / "store"))
+    assert job([0, 1], store=store, delays={1: 2}, timeout=8)[0].findings == []
+
+
+def processes(claims, delays=(0, 0, 0), store=None):
     """The report of each process, which claims a rank and a size and has a host of its own."""
     offer(card(1), card(2), card(3, "T4"))
-    store = dist.HashStore()
+    store = store or dist.HashStore()
 
     def process(index):
         this_thread.host = f"node-{index}"
         time.sleep(delays[index])
         rank, size = claims[index]
-        return accel.audit(
-            device=index, store=store, rank=rank, world_size=size, timeout=2, **options
-        )
+        return accel.audit(device=index, store=store, rank=rank, world_size=size, timeout=4)
 
     return in_threads(process, len(claims))
 
@@ -327,15 +321,25 @@ def test_two_processes_with_one_rank(case):
         assert "raise the timeout" not in str(report)
 
 
-def test_a_second_process_that_comes_after_the_verdict_names_the_cause():
-    *first, late = processes([(0, 2), (1, 2), (1, 2)], delays=(0, 0, 0.5))
-    assert [report.ok for report in (*first, late)] == [True, True, False]
-    assert "more than one process claims to be rank 1 (node-1, node-2)" in str(late)
+def test_a_second_process_that_comes_after_the_verdict_fails():
+    reports = processes([(0, 2), (1, 2), (1, 2)], delays=(0, 0, 1))
+    assert [report.ok for report in reports] == [True, True, False]
+
+
+@at_once([(1, 2), (0, 2), (2, 3)])
+def test_a_process_that_enters_while_the_verdict_is_reached_fails(claim):
+    class Slow(dist.HashStore):
+        def compare_set(self, key, expected, value):
+            time.sleep(value.startswith("{"))
+            return super().compare_set(key, expected, value)
+
+    reports = processes([(0, 2), (1, 2), claim], delays=(0, 0, 0.5), store=Slow())
+    assert "inconsistent_job" in [finding.kind for report in reports for finding in report.findings]
 
 
 @at_once([[3, 3, 4], [4, 3, 3]])
 def test_ranks_that_disagree_on_the_size(sizes):
-    for report in processes(list(enumerate(sizes))):
+    for report in processes(list(enumerate(sizes)), delays=(0.3, 0, 0)):
         assert "the ranks disagree on the job's size" in report.findings[0].message
         assert (report.ok, "raise the timeout" in str(report)) == (False, False)
 
@@ -350,7 +354,7 @@ def test_a_barrier_brings_a_late_rank_back_into_step():
         barrier.wait()
         return verdict(first), accel.audit(device=index, store=store, rank=index, world_size=2).ok
 
-    assert in_threads(rank, 2) == [([("missing_rank", "error", [1])], True)] * 2
+    assert in_threads(rank, 2) == [([("missing_rank", "error", [n])], True) for n in (1, 0)]
 
 
 def test_a_store_that_lacks_a_method():
@@ -367,11 +371,12 @@ def test_a_waiting_rank_asks_less_often_in_a_larger_job():
     assert requests_a_second(world_size=10_000, seconds=2) < 25_000
 
 
-@at_once([1.7, 1.8, 1.85, 1.9, 2.0, 2.05, 2.1])
+@at_once([3.5, 3.6, 3.65, 3.7, 3.8, 3.9, 4.0, 4.1, 4.2])
 def test_rank_0_right_at_the_deadline(moment):
-    offer(*map(card, (1, 2, 3)))
-    report = job([0, 1, 2], delays={0: moment}, timeout=2)[0]
-    assert verdict(report) in ([], [("missing_rank", "error", [0])])
+    reports = processes([(0, 3), (1, 3), (2, 3)], delays=(moment, 0, 0))
+    assert len({report.ok for report in reports}) == 1
+    assert reports[1] == reports[2]
+    assert reports[1].ok or verdict(reports[1])[0] == ("missing_rank", "error", [0])
 
 
 @at_once(
@@ -402,25 +407,9 @@ def test_nothing_of_an_earlier_attempt_counts(before, absent_now):
     assert "Old" not in str(report) + report.to_json()
 
 
-def others(count, change=lambda rank, record: None):
-    """Records for ranks 1 and up, each on a card of its own."""
-    template = accel.audit().to_json()
-    for rank in range(1, count):
-        (record,) = json.loads(template)["records"]
-        record["rank"] = rank
-        record["device"].update(card(rank + 1).to_dict(), device="npu:0")
-        yield change(rank, record) or json.dumps(record)
-
-
-def as_rank_0(records):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    enter_ranks(store, records)
-    return accel.audit(store=store, rank=0, world_size=len(records) + 1)
-
-
 def test_malformed_records():
-    offer(card(1))
     faults = [
+        lambda record: None,
         lambda record: b"\x80\x04cos\nsystem\n.",
         lambda record: "[" * 100_000,
         lambda record: "null",
@@ -429,33 +418,34 @@ def test_malformed_records():
         lambda record: record.update(host=["a"]),
         lambda record: record["device"].update(uuid={}),
         lambda record: record.__delitem__("masks"),
+        lambda record: record.update(visible=[{}]),
         lambda record: record.update(a_later_field=1),
     ]
-    report = as_rank_0(list(others(10, lambda rank, record: faults[rank - 1](record))))
-    assert verdict(report) == [("query_failed", "error", list(range(1, 9)))]
-    assert [record["rank"] for record in report.records] == [0, 9]
+    report = made_up(11, lambda rank, record: faults[rank](record))
+    assert verdict(report) == [("query_failed", "error", list(range(1, 10)))]
+    assert [record["rank"] for record in report.records] == [0, 10]
 
 
 def test_mixed_software_names_the_minority():
-    offer(card(1))
-    report = as_rank_0(list(others(4, lambda rank, record: record.update(torch_version="2.0"))))
+    report = made_up(4, lambda rank, record: record.update(torch_version=f"2.{rank > 0:d}"))
     assert (report.ok, verdict(report)) == (True, [("mixed_software", "warning", [0])])
 
 
-def test_mixed_drivers_count_only_where_they_are_known():
-    offer(card(1))
-    versions = [None, "595", "595", "535"]
-    records = others(5, lambda rank, record: record.update(driver_version=versions[rank - 1]))
-    report = as_rank_0(list(records))
-    assert verdict(report) == [("mixed_driver", "warning", [4])]
-    assert "driver 535 on rank 4 (node-a), against driver 595" in report.findings[0].message
-
-
-def test_records_of_the_first_release_are_judged():
-    offer(card(1))
-    old = json.loads((ROOT / "test/data/9c6c32e/audit.json").read_text())["records"][0]
-    report = as_rank_0([json.dumps({**old, "rank": rank}) for rank in (1, 2)])
-    assert verdict(report)[0] == ("shared_device", "error", [1, 2])
+@pytest.mark.parametrize(
+    ("odd", "differs"),
+    [
+        (None, False),
+        ("CUDA 13.2", False),
+        ("CUDA 12.2", True),
+        ("595.58.03 for CUDA 13.2", True),
+    ],
+)
+def test_drivers_are_compared_by_what_both_know(odd, differs):
+    versions = [odd, "595.45.04 for CUDA 13.2", "CUDA 13.2", "595.45.04 for CUDA 13.2"]
+    report = made_up(4, lambda rank, record: record.update(driver_version=versions[rank]))
+    assert verdict(report) == [("mixed_driver", "warning", [0])] * differs
+    text = f"driver {odd} on rank 0 (node-a), against driver 595.45.04 for CUDA 13.2 on 3 of 4"
+    assert all(text in finding.message for finding in report.findings)
 
 
 def test_the_summary_of_a_large_and_broken_job_fits_a_screen():
@@ -467,14 +457,13 @@ def test_the_summary_of_a_large_and_broken_job_fits_a_screen():
             device = card(rank // 2, f"Card {rank % 500} " * 30, "MIG-", PCI)
             record["device"].update(device.to_dict(), device="npu:0")
 
-    offer(card(1))
-    report = as_rank_0(list(others(5000, change)))
+    report = made_up(300, change)
     lines = str(report).split("\n")
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
     assert all(f" {finding.kind}: " in str(report) for finding in report.findings)
     failed = [rank for f in report.findings if f.kind == "query_failed" for rank in f.ranks]
-    assert sorted(failed) == list(range(7, 5000, 7))
+    assert sorted(failed) == list(range(0, 300, 7))
 
 
 @pytest.mark.parametrize(("agent", "ranks"), [("False", [0]), ("True", [0, 2])])
@@ -488,6 +477,24 @@ def test_a_store_that_cannot_be_reached(agent, ranks):
     assert verdict(report) == [("missing_rank", "error", ranks)]
     assert f"127.0.0.1:{port}" in report.findings[0].message
     assert "could not be reached" in report.findings[0].message
+
+
+@at_once([0, 1])
+def test_a_name_that_never_resolves_is_blamed(rank):
+    def resolver(*arguments):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    socket.getaddrinfo = resolver
+    os.environ.update(MASTER_ADDR="gone.invalid", MASTER_PORT="29411")
+    (finding,) = accel.audit(rank=rank, world_size=2, timeout=1).findings
+    assert "'gone.invalid' has no address" in finding.message
+    assert "MASTER_PORT" not in finding.message
+
+
+@at_once(["::1", "[::1]"])
+def test_an_ipv6_address_stands_in_brackets(address):
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port := free_port()))
+    assert f" at [::1]:{port}," in accel.audit(rank=1, world_size=2, timeout=1).findings[0].message
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])

@@ -90,8 +90,8 @@ def test_rocm_names(given, name, slug):
     assert (found.name, found.slug) == (name or given, slug)
 
 
-def mi300(identities, buses):
-    torch.version.hip = "6.4.43482"
+def mi300(identities, buses, hip="6.4.43482"):
+    torch.version.hip = hip
     replay(torch.cuda, None)
     torch.cuda.device_count = identities.__len__
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(
@@ -110,10 +110,14 @@ def test_partitions_never_claim_what_they_share(identities, own):
     assert mi300(identities, [1, 1, 1, 2]) == [*((i, None) for i in own), ("4", "0000:02:00.0")]
 
 
-def test_a_partition_whose_neighbours_are_hidden():
-    modes = {"0000:01:00.0": b"TPX\n", "0000:02:00.0": b"SPX\n"}
-    Path.read_bytes = lambda path: modes[path.parent.name]  # sysfs
-    assert mi300([1, 2], [1, 2]) == [(None, None), ("2", "0000:02:00.0")]
+@pytest.mark.parametrize(
+    ("hip", "amdgpu", "own"),
+    [("7.1.1", b"6.12.12\n", None), ("7.1.1", b"", None), ("6.4.4", b"6.16.6\n", "1")],
+)
+def test_a_partition_whose_neighbours_are_hidden(hip, amdgpu, own):
+    files = {"0000:01:00.0": b"TPX\n", "0000:02:00.0": b"SPX\n", "amdgpu": amdgpu}
+    Path.read_bytes = lambda path: files[path.parent.name]  # sysfs
+    assert mi300([1, 2], [1, 2], hip) == [(own, None), ("2", "0000:02:00.0")]
 
 
 @pytest.mark.cuda

@@ -135,6 +135,21 @@ def test_output_adds_to_any_open_log_and_an_ordinary_file_keeps_its_mode(tmp_pat
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
 
 
+def test_output_under_flock_is_one_report_in_the_locked_file(tmp_path):
+    (file := tmp_path / "file").write_text("old " * 9999)
+    inode = file.stat().st_ino
+    run("flock", file, sys.executable, "-m", "torch_accel_ext", "audit", "--output", file)
+    assert (json.loads(file.read_text())["ok"], file.stat().st_ino) == (True, inode)
+
+
+@pytest.mark.launchers
+def test_output_to_a_bind_mounted_file(tmp_path):
+    script = f"touch a b; mount --bind a b; {sys.executable} -m torch_accel_ext audit --output b"
+    run("unshare", "-m", "sh", "-ec", script, cwd=tmp_path)
+    assert json.loads((tmp_path / "a").read_text())["ok"] is True
+    assert sorted(os.listdir(tmp_path)) == ["a", "b"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [">&-", "| true", "--json | true"])
 def test_a_closed_stdout_ends_quietly_with_the_verdict(tmp_path, ending):

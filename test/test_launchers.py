@@ -1,19 +1,18 @@
 """The audit under a real Slurm and a real MPICH, and under other launchers' variables."""
 
 import json
+import os
 import re
 import shlex
-import signal
 import socket
-import subprocess
 import sys
-import textwrap
 import time
 
 import pytest
 import torch.distributed as dist
 
 import slurm
+import torch_accel_ext as accel
 from helpers import (
     ROOT,
     cli,
@@ -24,7 +23,7 @@ from helpers import (
     run_python,
     wait_for,
 )
-from simulated_cuda import TWINS, variables
+from simulated_cuda import EIGHT, T4, TWINS, variables
 
 AUDIT = sys.executable, "-m", "torch_accel_ext", "audit", "--json"
 
@@ -43,9 +42,9 @@ def findings(document):
     return [(f["kind"], f["ranks"], f["hosts"]) for f in document["findings"]]
 
 
-def on_twins(*command):
+def on_twins(*command, cards=TWINS):
     """Only the ranks get the simulated driver, and not the launcher."""
-    return "env", *(f"{name}={value}" for name, value in variables(TWINS).items()), *command
+    return "env", *(f"{name}={value}" for name, value in variables(cards).items()), *command
 
 
 @real
@@ -62,6 +61,32 @@ def test_srun_over_two_nodes(head):
     ] == [(f"boot-gpu0{1 + rank // 2}", rank % 2, TWINS[min(rank, 2)].uuid) for rank in range(4)]
     assert re.search(r"CUDA 1\d\.\d$", document["records"][0]["driver_version"])
     assert (document["launcher"], document["job_id"][-2:]) == ("slurm", ".0")
+
+
+@real
+def test_slurms_options_for_gpus(head):
+    def srun(*options, status=0):
+        result = head("srun", "-N1", *options, *on_twins(*AUDIT, cards=EIGHT), status=status)
+        return json.loads(result.stdout)
+
+    pairs = srun("-n3", "--gpus-per-task=2")
+    assert [record["visible"] for record in pairs["records"]] == [[0, 1], [2, 3], [4, 5]]
+    assert [record["device_known"] for record in pairs["records"]] == [True, True, False]
+    masks = srun("-n4", "--gres=gpu:4", "--gpu-bind=mask_gpu:0x3*2,0xc*2")
+    assert [record["visible"] for record in masks["records"]] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert len({record["device"]["uuid"] for record in masks["records"]}) == 4
+    (finding,) = srun("-n3", "--gres=gpu:2", status=1)["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("shared_device", [0, 1, 2])
+    assert "see too few devices" in finding["message"]
+
+
+@real
+def test_a_job_that_inherits_a_steps_size_is_told_so(head, tmp_path):
+    audit = shlex.join([*AUDIT, "--timeout=2"])
+    submit = f"[ $SLURM_PROCID = 1 ] || sbatch -n1 -o {tmp_path}/log --wrap {shlex.quote(audit)}"
+    head("srun", "-N1", "-n2", "sh", "-c", submit)
+    log = tmp_path / "log"
+    wait_for(lambda: log.exists() and "submits with sbatch" in log.read_text(), 60)
 
 
 @real
@@ -103,11 +128,9 @@ def test_the_sbatch_recipe_stops_a_bad_job(head, tmp_path):
     (tmp_path / "job").write_text(recipe)
     (tmp_path / "train.py").write_text("open('trained', 'w')")
     options = "--nodes=1", "--ntasks-per-node=2", f"--chdir={tmp_path}", tmp_path / "job"
-    assert (
-        slurm.run_batch(head, *options, env=variables(TWINS) | {"CUDA_VISIBLE_DEVICES": "0"}) == 1
-    )
+    assert slurm.run_batch(head, "--gres=gpu:1", *options, env=variables(TWINS)) == 1
     assert not (tmp_path / "trained").exists()
-    assert slurm.run_batch(head, *options, env=variables(TWINS)) == 0
+    assert slurm.run_batch(head, "--gres=gpu:2", *options, env=variables(TWINS)) == 0
     assert (tmp_path / "trained").exists()
     assert len(list(tmp_path.glob("audit-*.json"))) == 2
 
@@ -131,6 +154,15 @@ def open_mpi(rank, size=2, local_size=2):
     return {f"OMPI_COMM_WORLD_{part}": value for part, value in parts.items()}
 
 
+def jsrun(rank):
+    parts = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": rank, "LOCAL_SIZE": 2}
+    return {f"JSM_NAMESPACE_{part}": value for part, value in parts.items()}
+
+
+def pals(rank):
+    return {"PALS_RANKID": rank, "PALS_LOCAL_RANKID": rank, "PALS_LOCAL_SIZE": 2}
+
+
 def srun(rank, size=2, nodes="localhost"):
     parts = {"PROCID": rank, "LOCALID": rank, "STEP_NUM_TASKS": size, "STEP_NODELIST": nodes}
     return {f"SLURM_{part}": value for part, value in {**parts, "STEP_ID": 0}.items()}
@@ -142,6 +174,9 @@ def srun(rank, size=2, nodes="localhost"):
         ("openmpi", open_mpi),
         ("openmpi", lambda rank: {**open_mpi(rank), **srun(0, 1)}),
         ("openmpi", lambda rank: {**open_mpi(rank), "RANK": 0, "WORLD_SIZE": 1}),
+        ("jsrun", jsrun),
+        ("pals", lambda rank: {**pals(rank), "WORLD_SIZE": 2}),
+        ("pals", lambda rank: {**pals(rank), "PMI_RANK": rank, "PMI_SIZE": 2}),
         ("slurm", lambda rank: {**srun(rank), "PMI_RANK": rank, "PMI_SIZE": 2}),
         ("slurm", lambda rank: {**srun(rank), "RANK": rank, "WORLD_SIZE": 2}),
         (
@@ -159,7 +194,7 @@ def srun(rank, size=2, nodes="localhost"):
     ],
 )
 def test_the_innermost_launcher_counts(launcher, of_rank):
-    job = dict.fromkeys(["SLURM_JOB_ID", "PMIX_NAMESPACE"], free_port())
+    job = dict.fromkeys(["SLURM_JOB_ID", "PMIX_NAMESPACE", "PALS_APID"], free_port())
     ranks = in_threads(lambda rank: cli("audit", "--json", env={**job, **of_rank(rank)}), 2)
     document = json.loads(ranks[0].stdout)
     assert (document["launcher"], [r["local_rank"] for r in document["records"]]) == (
@@ -187,34 +222,52 @@ def test_two_jobs_with_one_port_do_not_meet_and_leave_it_free():
     socket.create_server(("127.0.0.1", port)).close()
 
 
-@pytest.mark.slow
-def test_a_verdict_outlasts_the_store_of_another_job_on_the_same_port():
-    port = free_port()
-    others = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_two_jobs_that_copy_slurms_numbers_do_not_swap_ranks(is_reversed):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    job = {**job_variables(2), "MASTER_PORT": store.port}
     code = """
-        import torch_accel_ext as accel
-        with accel.testing.fake_devices(["H100"]):
-            print(accel.audit(timeout=60).ok)
+        import os, time, uuid, torch, torch_accel_ext as accel
+        job = int(os.environ["SLURM_JOB_ID"])
+        time.sleep(int(os.environ["RANK"]) != job)  # Rank 0 of one job meets rank 1 of the other.
+        card = accel.DeviceProperties(torch.device("cuda"), "H100", uuid.UUID(int=job + 1))
+        with accel.testing.fake_devices([card]):
+            print(*(finding.kind for finding in accel.audit(timeout=20).findings))
     """
 
-    def start(rank):
-        job = {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        command = [sys.executable, "-c", textwrap.dedent(code)]
-        return subprocess.Popen(command, env=environment(job), stdout=subprocess.PIPE, text=True)
+    def process(index):
+        own = {"SLURM_JOB_ID": index // 2, "RANK": (index + is_reversed) % 2}
+        return run_python(code, env={**job, **srun(index % 2), **own}).stdout
 
-    ranks = [start(0), start(1)]
-    try:
-        arrivals = "torch_accel_ext/audit/3/1/arrivals"
-        wait_for(lambda: others.check([arrivals]) and b"1,1@" in others.get(arrivals))
-        ranks[1].send_signal(signal.SIGSTOP)  # It has been counted, but reads no verdict here.
-        ranks.append(start(2))
-        assert ranks[2].communicate()[0] == "True\n"
-        others = None
-        ranks[1].send_signal(signal.SIGCONT)
-        assert [process.communicate()[0] for process in ranks[:2]] == ["True\n"] * 2
-    finally:
-        for process in ranks:
-            process.kill()
+    assert in_threads(process, 4) == ["shared_device\n"] * 4
+
+
+@pytest.mark.parametrize(
+    ("env", "sign"),
+    [
+        (pals(1), "PALS_LOCAL_RANKID=1"),
+        ({"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 1}, "PALS_RANKID=0"),
+        ({**srun(0, 1), "SLURM_JOB_ID": 5, "WORLD_SIZE": 2, "LOCAL_RANK": 1}, "LOCAL_RANK=1"),
+        ({"SLURM_JOB_ID": 5, "WORLD_SIZE": 2, "LOCAL_RANK": 0}, "WORLD_SIZE=2"),
+        ({"RANK": 0, "WORLD_SIZE": 1, "PMIX_RANK": 3}, "PMIX_RANK=3"),
+        ({"SLURM_PROCID": 1, "SLURM_NTASKS": 2}, "SLURM_PROCID=1"),
+        ({"FLUX_TASK_RANK": 0, "FLUX_JOB_SIZE": 4}, "FLUX_JOB_SIZE=4"),
+        ({"MV2_COMM_WORLD_RANK": 2}, "MV2_COMM_WORLD_RANK=2"),
+        ({"UNHEARD_OF_RANK": 0, "UNHEARD_OF_SIZE": 2}, "UNHEARD_OF_SIZE=2"),
+        ({"LORA_RANK": 16, "BATCH_SIZE": 8, "LOCAL_RANK": -1}, None),
+        ({"SLURM_JOB_ID": 5, "SLURM_PROCID": 0, "SLURM_NTASKS": 4, "WORLD_SIZE": 4}, None),
+        ({**srun(0, 1), "PMIX_RANK": 0}, None),
+        ({**srun(1), "RANK": 0, "WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "a"}, None),
+    ],
+)
+def test_a_process_with_a_sign_of_other_ranks_never_passes_alone(env, sign):
+    os.environ.update(environment(env))
+    assert accel.audit(device="cpu", world_size=1, rank=0).ok
+    if sign:
+        with pytest.raises(ValueError, match=f"^{sign} shows .* set RANK and WORLD_SIZE"):
+            accel.audit(device="cpu")
+    else:
+        assert accel.audit(device="cpu").ok
 
 
 @pytest.mark.parametrize(
@@ -232,31 +285,39 @@ def test_where_the_address_cannot_be_known_it_says_at_once_what_to_set(env):
     assert "set MASTER_ADDR to the host of rank 0 and MASTER_PORT" in result.stderr
 
 
-@pytest.mark.cuda
-def test_without_a_local_rank_the_advice_suits_a_shell():
-    env = {**variables(TWINS), **job_variables(2)}
-    first, _ = in_threads(lambda rank: cli("audit", env={**env, "RANK": rank}, status=1), 2)
-    assert "Set LOCAL_RANK for each rank" in " ".join(first.stdout.split())
+def without_local_ranks(masks, *options, cards=TWINS, status=0):
+    job = {**variables(cards), **job_variables(len(masks))}
+
+    def rank(index):
+        env = {**job, "RANK": index, "CUDA_VISIBLE_DEVICES": masks[index]}
+        return cli("audit", "--json", *options, env=env, status=status).stdout
+
+    return accel.AuditReport.from_dict(json.loads(in_threads(rank, len(masks))[0]))
 
 
 @pytest.mark.cuda
-def test_a_task_with_gpus_of_its_own_is_judged_on_the_first():
-    job = {**variables(TWINS), "SLURM_JOB_ID": free_port(), "SLURM_GPUS_PER_TASK": 2}
+def test_without_a_local_rank_each_rank_must_be_able_to_have_a_device():
+    report = without_local_ranks(["0,1", "0,2", "0,1"])
+    assert len({record["device"]["uuid"] for record in report.records}) == 3
+    assert "the device of ranks 0-2 was not known" in str(report)
+    assert [len(host["cards"]) for host in report.hosts] == [3]
+    report = without_local_ranks(["0,1", "2", "1", "1,0"], status=1)
+    assert [(f.kind, f.ranks) for f in report.findings] == [("shared_device", (0, 2, 3))]
 
-    def task(rank):
-        return cli(
-            "audit", "--json", env={**job, **srun(rank), "CUDA_VISIBLE_DEVICES": f"{rank},2"}
-        )
 
-    records = json.loads(in_threads(task, 2)[0].stdout)["records"]
-    assert [record["device"]["uuid"] for record in records] == [gpu.uuid for gpu in TWINS[:2]]
+@pytest.mark.cuda
+def test_without_a_local_rank_any_card_in_sight_may_be_the_ranks():
+    cards = [*TWINS[:2], T4]
+    report = without_local_ranks(["0,1,2"] * 2, "--require-name=H100", cards=cards, status=1)
+    assert [finding.kind for finding in report.findings] == ["unexpected_device", "mixed_hardware"]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "of_rank",
     [
-        lambda rank: {**srun(rank), "SLURM_GPUS_PER_TASK": "h100:1"},
+        srun,
+        lambda rank: {"PMI_RANK": rank, "PMI_SIZE": 2, "PMI_LOCAL_RANK": rank},
         lambda rank: {"PMI_RANK": rank, "PMI_SIZE": 2, "LOCAL_RANK": rank},
     ],
 )

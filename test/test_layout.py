@@ -1,6 +1,7 @@
 """The package's layers, as docs/development.md lists them, and its use of torch's private names."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 from pathlib import Path
@@ -35,6 +36,23 @@ def test_no_import_points_upward():
     }
     assert ("_api", "_resolve") in imports
     assert [(user, used) for user, used in imports if layer[used] > layer[user]] == []
+
+
+def imported_files(path, tree):
+    """The files of the package that a file imports, also inside a function."""
+    package = ".".join(("torch_accel_ext", *path.parent.parts))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for name in (source, *(f"{source}.{alias.name}" for alias in node.names)):
+                if (file := Path(*name.split(".")[1:]).as_posix() + ".py") in map(str, FILES):
+                    yield file
+
+
+def test_no_import_circle():
+    graph = {str(path): set(imported_files(path, tree)) for path, tree in FILES.items()}
+    assert {"_audit/stored.py", "_text.py"} <= graph["_audit/report.py"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def private_names(tree):

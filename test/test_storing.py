@@ -25,6 +25,7 @@ OLD_A100 = accel.DeviceProperties(
 A100 = accel.DeviceProperties(
     *dataclasses.astuple(OLD_A100)[:7], "nvidia", (8, 0), 108, 32, 163 * 2**10, 40 * 2**20, False
 )
+FAILED = {"status": "failed", "device": None}
 from_dict = accel.DeviceProperties.from_dict
 
 
@@ -94,14 +95,18 @@ def holds(new, old):
     return new == old
 
 
-def test_a_stored_audit_opens_whole():
+def test_a_stored_audit_opens_whole(tmp_path):
     with accel.testing.fake_devices([A100]):
         report = accel.audit(require_name="H100", strict=True)
     document = json.loads(report.to_json())
     opened = accel.AuditReport.from_dict(document)
     assert (opened, str(opened), opened.to_dict()) == (report, str(report), document)
     document["later"] = document["records"][0]["later"] = [1]
-    assert accel.AuditReport.from_dict(document).to_dict() == document
+    document["findings"][0]["later"], document["groups"][0]["later"] = 2, 3
+    torch.save(accel.AuditReport.from_dict(document), tmp_path / "report.pt")
+    assert torch.load(tmp_path / "report.pt").to_dict() == document
+    of_another_rank = {**document, "ok": True, "findings": [], "records": [], "world_size": 2}
+    assert accel.AuditReport.from_dict(of_another_rank).ok
 
     old = json.loads((OLD / "audit.json").read_text())
     opened = accel.AuditReport.from_dict(old)
@@ -130,7 +135,19 @@ def test_the_text_of_a_stored_audit_stays_text():
         (lambda d: d.clear(), "schema_version is missing"),
         (lambda d: d.update(world_size="2"), "world_size must be int"),
         (lambda d: d.update(ok=True), "contradicts the findings"),
-        (lambda d: d["records"][1].pop("host"), r"records\[1\] lacks a key"),
+        (lambda d: d["records"][1].pop("host"), r"records\[1\].host is missing"),
+        (lambda d: d["records"][1].update(status="OK"), r"records\[1\].status is 'OK'"),
+        (lambda d: d["records"][1]["device"].pop("name"), r"\[1\].device.name is missing"),
+        (lambda d: d["records"][1].update(rank=0), r"records\[1\].rank is there twice"),
+        (lambda d: d.update(ok=True, findings=[], world_size=512), "records has 2 of 512"),
+        (
+            lambda d: [d.update(ok=True, findings=[]), d["records"][0].update(FAILED)],
+            r"records\[0\].status is failed",
+        ),
+        (lambda d: d.update(world_size=10**12), "limit of 500,000"),
+        (lambda d: d.update(later=[0] * 500_001), "'later' exceeds the limit of 500,000"),
+        (lambda d: d.update(later=json.loads("[" * 600 + "]" * 600)), "limit of 64 levels"),
+        (lambda d: d.update(hosts=[{"host": "a", "ranks": [], "cards": [1]}]), r"cards\[0\] is no"),
         (lambda d: d["findings"].append(None), r"findings\[1\] is no object"),
         (lambda d: d["findings"][0].update(severity="fatal"), "severity is 'fatal'"),
         (lambda d: d["findings"][0].update(ranks=["0"]), "ranks must hold only int"),

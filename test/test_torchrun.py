@@ -8,6 +8,7 @@ import textwrap
 import time
 
 import pytest
+import torch.distributed as dist
 
 from helpers import (
     ROOT,
@@ -82,8 +83,8 @@ def test_a_shared_device_fails_unless_allowed():
 def test_mig_instances_and_more_ranks_than_devices():
     result = torchrun(3, *AUDIT, "--json", env=variables([MIG_1G, MIG_2G]), status=1)
     assert verdict(result.stdout) == [
-        ("query_failed", [2]),
-        ("shared_card", [0, 1]),
+        ("shared_device", [0, 1, 2]),
+        ("shared_card", [0, 1, 2]),
         ("mixed_hardware", [1]),
     ]
 
@@ -170,15 +171,13 @@ def test_the_report_gets_out_though_a_rank_stalls_after_the_verdict(script, call
             print(report, flush=True) if rank == 0 else time.sleep(0.5)
             return 1
 
-        # Rank 2 enters the round that rank 0 leads, and stalls. Rank 1 then completes it.
-        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        class Stalling(dist.TCPStore):
+            def get(self, key):
+                time.sleep(100 * (value := super().get(key)).startswith(b"{{"))
+                return value
+
         if rank == 2:
-            store.wait(["torch_accel_ext/audit/3/0/outcome"])
-            sleep = time.sleep
-            time.sleep = lambda seconds: (store.set("stalled", "."), sleep(100))
-            accel.audit(device="cpu")
-        if rank == 1:
-            store.wait(["stalled"])
+            accel.audit(device="cpu", store=Stalling("127.0.0.1", int(os.environ["MASTER_PORT"])))
         raise SystemExit({call})
     """)
     began = time.monotonic()
@@ -187,10 +186,58 @@ def test_the_report_gets_out_though_a_rank_stalls_after_the_verdict(script, call
     assert time.monotonic() - began < 30
 
 
-def test_without_rank_0_the_others_say_why():
-    result = cli("audit", "--timeout", "1", env={**job_variables(2), "RANK": 1}, status=1)
-    assert "which rank 0 hosts, could not be reached" in result.stderr
-    assert result.stdout == ""
+@pytest.mark.parametrize("job", [job_variables(2), {"WORLD_SIZE": 2}])
+def test_a_run_without_a_verdict_says_that_the_file_is_unchanged(tmp_path, job):
+    (output := tmp_path / "audit.json").write_text("old")
+    result = cli("audit", "--timeout=1", "--output", output, env={**job, "RANK": 1}, status=1)
+    assert re.search("which rank 0 hosts, could not be reached|needs a store", result.stderr)
+    assert f"left {output} unchanged" in result.stderr
+    assert (result.stdout, output.read_text()) == ("", "old")
+
+
+def test_without_rank_0_another_rank_reports_and_a_late_one_does_not(tmp_path):
+    (output := tmp_path / "audit.json").write_text('{"ok": true}')
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    job = {**job_variables(4), "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+
+    def rank(number):
+        options = "--timeout=4", "--output", output
+        return cli("audit", *options, env={**job, "RANK": number}, status=1)
+
+    printed = sorted(result.stdout[:25] for result in in_threads(lambda index: rank(index + 1), 2))
+    assert printed == ["", "Hardware audit of 4 ranks"]
+    assert "may be late" in rank(3).stderr
+    assert verdict(output.read_text()) == [("missing_rank", [0, 3])]
+
+
+def test_a_process_group_whose_store_is_bare():
+    code = """
+        import torch.distributed as dist, torch_accel_ext as accel, os
+        import torch.testing._internal.distributed.fake_pg  # Like "mpi", it needs no store.
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("fake", store=dist.Store(), rank=rank, world_size=2)
+        print(accel.audit(device="cpu").ok)
+    """
+    job = job_variables(2)
+    ranks = in_threads(lambda rank: run_python(code, env={**job, "RANK": rank}).stdout, 2)
+    assert ranks == ["True\n"] * 2
+
+
+@pytest.mark.slow
+def test_an_exit_while_rank_0_hosts_the_store_is_the_usual_exit():
+    code = """
+        import os, signal, sys, threading, torch_accel_ext as accel
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        audit, before = accel.audit, set(threading.enumerate())
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        try:
+            audit(device="cpu")
+        finally:  # Python aborts if it exits while a thread is inside the store.
+            [thread.join(0.01) for thread in set(threading.enumerate()) - before]
+            print(set(threading.enumerate()) == before)
+    """
+    result = run_python(code, env={**job_variables(2), "RANK": 0}, cold=True, status=7)
+    assert result.stdout == "True\n"
 
 
 BEFORE_AND_AFTER = """
@@ -241,21 +288,19 @@ def test_between_process_groups_where_rank_0_hosts(script):
 
 def test_rank_0_outlives_a_slow_reader():
     code = """
-        import os, signal, subprocess, torch.distributed as dist
+        import os, time, torch.distributed as dist
         import torch_accel_ext as accel
 
-        port = int(os.environ["MASTER_PORT"])
+        class Slow(dist.TCPStore):
+            def get(self, key):
+                time.sleep(super().get(key).startswith(b"{") * 2)
+                return super().get(key)
+
+        address = "127.0.0.1", int(os.environ["MASTER_PORT"])
         if os.environ["RANK"] == "0":
-            store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-            # Stop rank 1 once it waits, and enter it into the round that rank 0 will lead.
-            store.wait(["torch_accel_ext/audit/2/0/arrivals"])
-            store.append("torch_accel_ext/audit/2/1/arrivals", "1,")
-            reader = int(store.get("pid"))
-            os.kill(reader, signal.SIGSTOP)
-            subprocess.Popen(f"sleep 2; kill -CONT {reader}", shell=True)
+            store = dist.TCPStore(*address, is_master=True, wait_for_workers=False)
         else:
-            store = dist.TCPStore("127.0.0.1", port)
-            store.set("pid", str(os.getpid()))
+            store = Slow(*address)
         print(accel.audit(store=store, device="cpu").ok, flush=True)
         os._exit(0)
     """

@@ -79,7 +79,8 @@ MIG_2G, MIG_1G = (
 )
 # In CUDA's default order. PCI order is A100, T4, H100.
 MACHINE = (H100, A100, T4)
-TWINS = [Gpu(H100.name, f"{H100.uuid[:-1]}{n}", f"0000:4{n}:00.0") for n in range(3)]
+EIGHT = [Gpu(H100.name, f"{H100.uuid[:-1]}{n}", f"0000:4{n}:00.0") for n in range(8)]
+TWINS = EIGHT[:3]
 
 
 def as_gpu(card: Any) -> Gpu:

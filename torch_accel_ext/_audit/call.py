@@ -1,34 +1,37 @@
-"""One rank's call of `audit`."""
+"""One rank's call of the audit, from Python or from the command line."""
 
 from __future__ import annotations
 
-import dataclasses
+import json
 import re
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from concurrent.futures import wait
+from typing import Any, Literal, TypeAlias
+
+import torch.distributed as dist
 
 from .._api import Device
 from .._child import check_timeout
 from .._resolve import split
-from .._text import shorten
-from . import launchers
-from .deadline import Deadline, in_background, result_in_time
-from .exchange import Exchange
-from .job import Job, locate
-from .judge import Claim, Judge
-from .record import OwnRecord, Record
-from .report import AuditReport, Finding
+from . import checks, launchers
+from .deadline import TOO_LATE, Deadline, in_background
+from .evidence import Evidence
+from .exchange import Claim, Exchange
+from .job import locate
+from .record import BY_LOCAL_RANK, OwnRecord
+from .report import AuditReport, Finding, decode, encode
 
-if TYPE_CHECKING:
-    from torch.distributed import Store
+# A rank reports the job's verdict, or reads it, or has only a view of its own.
+Role: TypeAlias = Literal["reporter", "reader", "outsider"]
+Publish: TypeAlias = Callable[[AuditReport, Role], None]
 
 
 def audit(
     *,
     device: Device = None,
-    store: Store | None = None,
+    store: dist.Store | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     timeout: float = 60.0,
@@ -49,80 +52,46 @@ def audit(
         world_size: By default from the same source.
         timeout: Seconds for the whole call. The last tenth, at least 1 s, is for agreeing on the
             verdict. The call can exceed a timeout under 10 s by up to a second.
-        require_name: A regular expression to search for in each device's name. Only rank 0's value
-            is used.
-        allow_shared: Make `shared_device` a warning. Only rank 0's value is used.
-        strict: Make a warning fail the audit too. Only rank 0's value is used.
+        require_name: A regular expression to search for in each device's name.
+        allow_shared: Make `shared_device` a warning.
+        strict: Make a warning fail the audit too.
+
+    For the arguments after `timeout`, only rank 0's values are used.
     """
-    check_timeout(timeout)
-    deadline = Deadline(timeout)
-    pattern = _compile(require_name)
-    for name, flag in (("allow_shared", allow_shared), ("strict", strict)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be a bool, not {flag!r}")
-    if device is not None:
-        split(device)  # A malformed argument is the caller's mistake, not a finding.
-    job = locate(store, rank, world_size)
-    judge = Judge(job.world_size, job.place, pattern, allow_shared, strict, is_in_shell=False)
-    return Call(job, judge, deadline).run(lambda own: own.describe(device, deadline))
-
-
-def _compile(require_name: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
-    if require_name is None:
-        return None
-    if not isinstance(getattr(require_name, "pattern", require_name), str):
-        raise TypeError(f"require_name must be a regular expression, not {require_name!r}")
-    try:
-        return re.compile(require_name)
-    except re.error as error:
-        raise ValueError(f"require_name {require_name!r} is malformed: {error}") from None
+    split(device)  # A malformed argument is the caller's mistake, not a finding.
+    rules = {"require_name": require_name, "allow_shared": allow_shared, "strict": strict}
+    return Call(timeout, rules, store=store, rank=rank, world_size=world_size).run(device)
 
 
 class Call:
-    """Asks the device in this thread, while another takes part in the exchange.
+    """Checks the arguments. Then asks the device, while a thread takes part in the exchange."""
 
-    `publish` gets the report once, before this rank waits for any other.
-    """
-
-    def __init__(
-        self,
-        job: Job,
-        judge: Judge,
-        deadline: Deadline,
-        publish: Callable[[AuditReport], None] | None = None,
-    ) -> None:
-        self._job, self._judge, self._deadline, self._publish = job, judge, deadline, publish
-        self._own = OwnRecord(job.rank, launchers.local_rank(job.place))
-        self._disputes: list[Claim] = []
+    def __init__(self, timeout: float, rules: dict[str, Any], **job: Any) -> None:
+        check_timeout(timeout)
+        self.deadline, self._rules = Deadline(timeout), checks.Rules(**rules)
+        self.job = locate(**job)
+        self.own = OwnRecord(self.job.rank, launchers.local_rank(self.job.place), self.deadline)
         self._report: AuditReport | None = None
         self._lock = threading.Lock()
 
-    def run(self, ask: Callable[[OwnRecord], Record]) -> AuditReport:
-        if self._job.world_size == 1:
-            self._own.complete(lambda: ask(self._own))
-            return self._settle(self._judge.verdict({0: self._own.value}))
+    def run(self, device: object = BY_LOCAL_RANK, publish: Publish | None = None) -> AuditReport:
+        """`publish` gets the report once, before this rank waits for any other to read it."""
+        self._publish = publish
+        if self.job.world_size == 1:
+            self.own.complete(device, is_alone=True)
+            return self._alone()
         exchange = in_background(self._keep_trying)
         try:
-            self._own.complete(lambda: ask(self._own))
+            self.own.complete(device, is_alone=False)
             # The extra moment lets the thread see the deadline for itself, and drop the store.
-            trouble = result_in_time(exchange, self._deadline.left() + 0.1)
-        except TimeoutError as error:
-            trouble = str(error)
-        finally:
-            self._deadline.expire()
-        return self._settle(self._report or self._unreachable(trouble))
-
-    def _settle(self, report: AuditReport) -> AuditReport:
-        """The first report stands. A rank that knows why it met nobody says that instead."""
-        with self._lock:
-            if self._report is None:
-                if self._disputes and (self._job.rank == 0 or _lacks_rank_0(report)):
-                    findings = self._judge.disputed(self._disputes)
-                    report = dataclasses.replace(report, findings=findings)
-                self._report = report
-                if self._publish:
-                    self._publish(report)
-            return self._report
+            wait([exchange], max(self.deadline.left(), 0) + 0.1)
+        except BaseException:
+            self.deadline.expire()
+            wait([exchange], 2)  # Python aborts if it exits while a thread is inside the store.
+            raise
+        self.deadline.expire()
+        trouble = exchange.result() if exchange.done() else self.job.explain(TimeoutError(TOO_LATE))
+        return self._report or self._alone(checks.unreachable(self.job, self.own.value, trouble))
 
     def _keep_trying(self) -> str:
         """Returns the trouble as text: an exception would keep the store alive."""
@@ -132,43 +101,44 @@ class Call:
                 return ""
             except (OSError, RuntimeError, ValueError) as error:
                 # The store may have been that of a process group or a job which was just ending.
-                is_needed = not self._report or self._job.rank == 0
-                may_retry = self._job.is_hosted_by_rank_0 and is_needed
-                if not may_retry or time.monotonic() >= self._deadline.cutoff:
-                    return str(error)
+                may_retry = self.job.is_hosted_by_rank_0 and not self._report
+                if not may_retry or self.deadline.until_cutoff() <= 0:
+                    return self.job.explain(error)
             time.sleep(0.1)
 
     def _take_part(self) -> None:
-        store = self._job.connect(self._deadline)
-        exchange = Exchange(store, self._own, self._judge, self._deadline, self._disputes)
-        if self._report:
-            exchange.repeat(self._report)
-            return
-        report = self._settle(exchange.agree())
+        job, store = self.job, self.job.connect(self.deadline)
+        exchange = Exchange(store, job, self.own, self.deadline)
+        verdict = exchange.agree(self._judge)
+        report = self._judged if exchange.has_judged else decode(verdict)
+        if report.ok and exchange.ticket > report.world_size:
+            self._alone(checks.surplus(report.world_size, self.own.value))
+        elif not exchange.has_judged:
+            self._settle(report, "reader")
+        else:  # Ranks that come after a verdict judge among themselves. Theirs must not replace it.
+            self._settle(report, "reporter" if job.rank == 0 or exchange.is_first else "outsider")
         publishes = self._publish is not None
-        with self._job.wait_for_store_to_close(store, self._deadline):
+        with job.wait_for_store_to_close(store, self.deadline):
             exchange.leave(
-                wait_for_readers=publishes or not self._job.is_torchruns,
-                wait_for_rank_0=publishes and not report.ok and bool(report.groups),
+                wait_for_report=publishes and not report.ok,
+                wait_for_readers=job.rank == 0 and (publishes or not job.is_agent_store),
             )
 
-    def _unreachable(self, trouble: str) -> AuditReport:
-        job = self._job
-        if job.connects_to_rank_0:
-            absent: tuple[int, ...] = (0,)
-        else:
-            absent = tuple(rank for rank in range(job.world_size) if rank != job.rank)
-        # The host of the store, as far as we know it. The other ranks may be healthy.
-        hosts = self._judge.hosts_of([0]) or (job.address[:1] if job.address else ())
-        if job.rank == 0 or hosts in (("127.0.0.1",), ("localhost",)):
-            hosts = (str(self._own.value["host"]),)
-        cause = shorten(trouble.partition("\n")[0], 200)
-        message = f"{job.store_name} could not be reached: {cause}"
-        if job.is_hosted_by_rank_0:
-            message += ". If another program has that port, set MASTER_PORT."
-        finding = Finding("missing_rank", "error", absent, shorten(message, 500), hosts)
-        return self._judge.report([finding], records=[self._own.value] * (job.rank == 0))
+    def _judge(self, claims: list[Claim], records: dict[int, bytes]) -> bytes:
+        self._judged = checks.judge(Evidence(self.job, claims, records), self._rules)
+        return encode(self._judged)
 
+    def _alone(self, fault: Finding | None = None) -> AuditReport:
+        """The report of a lone process, or of a rank that has no verdict of the job's."""
+        own = {0: json.dumps(self.own.value).encode()} if self.job.rank == 0 else {}
+        report = checks.judge(Evidence(self.job, [], own), self._rules, fault)
+        return self._settle(report, "reporter" if self.job.rank == 0 else "outsider")
 
-def _lacks_rank_0(report: AuditReport) -> bool:
-    return any(f.kind == "missing_rank" and 0 in f.ranks for f in report.findings)
+    def _settle(self, report: AuditReport, role: Role) -> AuditReport:
+        """The first report stands."""
+        with self._lock:
+            if self._report is None:
+                if self._publish:
+                    self._publish(report, role)
+                self._report = report
+            return self._report

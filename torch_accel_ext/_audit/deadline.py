@@ -1,7 +1,9 @@
 """The one deadline of an audit."""
 
+import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
@@ -11,22 +13,21 @@ TOO_LATE = "no answer within the timeout"
 
 
 class Deadline:
-    """Ranks may arrive until `cutoff`. From there to `end` they agree on the verdict.
+    """Ranks may arrive until `cutoff`, by `time.monotonic`. Then they agree on the verdict.
 
     That `closing` time is the last tenth of the timeout, but at least a second, which a busy
-    machine needs. All times are those of `time.monotonic`.
+    machine needs.
     """
 
     def __init__(self, timeout: float) -> None:
         self.cutoff = time.monotonic() + 0.9 * timeout
         self.closing = max(0.1 * timeout, 1.0)
 
-    @property
-    def end(self) -> float:
-        return self.cutoff + self.closing
+    def until_cutoff(self) -> float:
+        return self.cutoff - time.monotonic()
 
     def left(self) -> float:
-        return self.end - time.monotonic()
+        return self.until_cutoff() + self.closing
 
     def expire(self) -> None:
         self.cutoff = time.monotonic() - self.closing
@@ -51,11 +52,14 @@ def in_background(function: Callable[[], _Result]) -> Future[_Result]:
     return outcome
 
 
-def result_in_time(outcome: Future[_Result], seconds: float) -> _Result:
-    if not wait([outcome], max(seconds, 0.1)).done:
+def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
+    if not wait([outcome := in_background(function)], max(seconds, 0.1)).done:
         raise TimeoutError(TOO_LATE)
     return outcome.result()
 
 
-def call_in_time(function: Callable[[], _Result], seconds: float) -> _Result:
-    return result_in_time(in_background(function), seconds)
+def is_from_a_signal(error: Exception) -> bool:
+    """Whether a signal's handler raised it. Nothing else raises inside `wait`."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {getattr(function, "__code__", None) for function in (wait, *handlers)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

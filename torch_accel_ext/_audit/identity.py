@@ -1,19 +1,25 @@
 """Which records describe one physical device, and which the same kind of hardware."""
 
 import collections
+import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .._backends import BUILT_IN
-from .record import Record
+from .._text import shorten
+from .schema import Record
 
 _Key = TypeVar("_Key", bound=Hashable)
+_Facts = tuple[str, ...]
 
-_GLOBAL_IDS = [kind.global_id for kind in BUILT_IN if kind.global_id]
+# Beyond this many groups, or findings of a kind, the rest become one. The verdict stays small.
+MOST_OF_A_KIND = 16
+_GLOBAL_ID = re.compile("|".join(kind.global_id.pattern for kind in BUILT_IN if kind.global_id))
 _INSTANCES = tuple(kind.partition_prefix for kind in BUILT_IN if kind.partition_prefix)
-_SHARED_IDS = {kind.vendor: kind.card_id for kind in BUILT_IN if kind.card_id}
+_SHARING_VENDORS = {kind.vendor for kind in BUILT_IN if kind.partitions_may_share_an_id}
 # ECC and the driver keep up to a sixteenth of one model's memory.
-_SAME_MEMORY = 1.1
+_SAME_MEMORY_TENTHS = 11
 
 
 def group(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
@@ -24,116 +30,90 @@ def group(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key
     return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
 
 
-def _repeated(records: list[Record], keys: list[Any]) -> list[list[Record]]:
-    """The groups of records with one key. Few keys repeat, so this builds few lists."""
-    counts = collections.Counter(keys)
-    groups = collections.defaultdict(list)
-    for record, key in zip(records, keys, strict=True):
-        if key and counts[key] > 1:
-            groups[key].append(record)
-    return sorted(groups.values(), key=len, reverse=True)
+def machine(record: Record) -> str:
+    return str(record.get("machine_id") or record["host"])
 
 
-def _machine(record: Record) -> str:
-    return record.get("machine_id") or record["host"]  # type: ignore[no-any-return]
+def is_instance(card: Record) -> bool:
+    return bool((card["vendor_id"] or "").startswith(_INSTANCES) or " MIG " in card["name"])
 
 
-def _address(record: Record) -> Hashable:
-    address = record["device"]["pci_bus_id"]
-    return address and (_machine(record), address)
+def id_of(card: Record) -> str | None:
+    return card["uuid"] or (None if is_instance(card) else card["pci_bus_id"])
 
 
-def _scope(record: Record) -> str | None:
-    """The machine, unless the UUID is unique in the world.
-
-    Some vendors derive a UUID from the PCI address, and all Jetsons of a model may have one.
-    """
-    device = record["device"]
-    is_global = any(form.fullmatch(device["vendor_id"] or "") for form in _GLOBAL_IDS)
-    return None if is_global and not device.get("is_integrated") else _machine(record)
-
-
-def _is_instance(record: Record) -> bool:
-    device = record["device"]
-    return bool((device["vendor_id"] or "").startswith(_INSTANCES) or " MIG " in device["name"])
-
-
-def shared_devices(records: list[Record]) -> list[list[Record]]:
-    """The groups of ranks that are on one device."""
-    uuids = [record["device"]["uuid"] for record in records]
-    if all(uuids) and len(set(uuids)) == len(uuids):
-        return []
-    # A rank that knows only the PCI address joins the ranks that also know the UUID there.
-    at_address = {_address(r): (_scope(r), u) for r, u in zip(records, uuids, strict=True) if u}
-
-    def identity(record: Record, uuid: str | None) -> Hashable:
-        if uuid:
-            return _scope(record), uuid
-        address = None if _is_instance(record) else _address(record)
-        return address and at_address.get(address, address)
-
-    sharers = _repeated(records, list(map(identity, records, uuids)))
-    return [same for alike in sharers for same in _tell_partitions_apart(alike)]
+def key(record: Record, card: Record, visible: list[Record]) -> Hashable:
+    """The same for one device, whichever rank sees it. Without an id, its index must do."""
+    if not (own_id := id_of(card)):
+        return machine(record), record["host"], repr(record["masks"]), card["device"]
+    # Some vendors derive a UUID from the PCI address, and all Jetsons of a model may have one.
+    if _GLOBAL_ID.fullmatch(card["vendor_id"] or "") and not card.get("is_integrated"):
+        return str(card["vendor_id"])
+    # Partitions may show their card's id. But one runtime's indices are different devices.
+    if card.get("vendor") in _SHARING_VENDORS:
+        parts = [other["device"] for other in visible if id_of(other) == own_id]
+        if card["device"] in parts[1:]:
+            return machine(record), own_id, parts.index(card["device"])
+    return machine(record), own_id
 
 
-def _tell_partitions_apart(alike: list[Record]) -> list[list[Record]]:
-    """Partitions may show their card's id. But one runtime's indices are different devices."""
-    device = alike[0]["device"]
-    if not any(
-        vendor == device.get("vendor") or form.fullmatch(device["vendor_id"] or "")
-        for vendor, form in _SHARED_IDS.items()
-    ):
-        return [alike]
-    views = group(alike, lambda r: (r["host"], repr(r["masks"]))).values()
-    if all(len({record["device"]["device"] for record in view}) == 1 for view in views):
-        return [alike]
-    return [
-        same for view in views for same in _repeated(view, [r["device"]["device"] for r in view])
-    ]
+def driver(record: Record) -> tuple[str, str]:
+    """The parts of "595.45.04 for CUDA 13.2". A host may know only one of them."""
+    module, cuda, version = (record.get("driver_version") or "").partition("CUDA ")
+    return module.removesuffix(" for "), cuda + version
 
 
-def shared_cards(records: list[Record]) -> list[list[Record]]:
-    """The groups of ranks that are on different MIG instances of one card."""
-    instances = list(filter(_is_instance, records))
-    cards = _repeated(instances, list(map(_address, instances)))
-    return [same for same in cards if len({record["device"]["uuid"] for record in same}) > 1]
+def agree(one: Iterable[object], other: Iterable[object]) -> bool:
+    """What one side does not know is no difference."""
+    return all(not a or not b or a == b for a, b in zip(one, other, strict=True))
+
+
+def alike(records: list[Record], facts: Callable[[Record], _Facts]) -> dict[_Facts, list[Record]]:
+    """Like `group`, but a rank that knows less joins a large group that it agrees with."""
+    merged: dict[_Facts, list[Record]] = {}
+    for known, same in sorted(group(records, facts).items(), key=lambda item: item[0].count("")):
+        fitting = (k for k in itertools.islice(merged, MOST_OF_A_KIND) if agree(k, known))
+        merged.setdefault(next(fitting, known), []).extend(same)
+    return dict(sorted(merged.items(), key=lambda item: -len(item[1])))
+
+
+def groups(records: list[Record]) -> list[tuple[str, tuple[int, ...]]]:
+    """The ranks on each kind of hardware, and those without any. The most common comes first."""
+    labels = {"no_accelerator": "no accelerator", "failed": "query failed"}
+    kinds = by_hardware([record for record in records if record["device"]])
+    without = group((r for r in records if not r["device"]), lambda r: labels[r["status"]])
+    found = [(shorten(text, 100), ranks(same)) for text, same in (*kinds.items(), *without.items())]
+    found.sort(key=lambda each: (-len(each[1]), each[1][0]))
+    if rest := sorted(rank for _, some in found[MOST_OF_A_KIND:] for rank in some):
+        found[MOST_OF_A_KIND:] = [("other hardware", tuple(rest))]
+    return found
+
+
+def ranks(records: Iterable[Record]) -> tuple[int, ...]:
+    return tuple(sorted({record["rank"] for record in records}))
 
 
 def by_hardware(records: list[Record]) -> dict[str, list[Record]]:
     """The records with a device, under its name and whatever tells devices of that name apart."""
-    exact = group(records, _specification)
-    namesakes = collections.defaultdict(list)
-    for specification in exact:
-        namesakes[specification[0]].append(specification)
     kinds: dict[str, list[Record]] = collections.defaultdict(list)
-    for alike in namesakes.values():
-        for specification, label in zip(alike, _labels(alike), strict=True):
-            kinds[label] += exact[specification]
+    for name, namesakes in group(records, lambda record: record["device"]["name"]).items():
+        variants = _variants(namesakes)
+        differs = [len(set(column) - {""}) > 1 for column in zip(*variants, strict=True)]
+        for facts, same in variants.items():
+            details = ", ".join(filter(None, itertools.compress(facts, differs)))
+            kinds[f"{name} ({details})" if details else name] += same
     return dict(sorted(kinds.items(), key=lambda item: (-len(item[1]), item[1][0]["rank"])))
 
 
-def _specification(record: Record) -> tuple[Any, ...]:
-    d = record["device"]
-    return d["name"], d.get("architecture"), d.get("compute_units"), d["total_memory"]
-
-
-def _labels(namesakes: list[tuple[Any, ...]]) -> list[str]:
-    """A label for each specification of one name. The most common comes first."""
-    names, architectures, units, sizes = zip(*namesakes, strict=True)
+def _variants(namesakes: list[Record]) -> dict[_Facts, list[Record]]:
     rounded, smallest = {}, 0
-    for size in sorted({size for size in sizes if size and 0 < size < 2**63}):
-        smallest = smallest if size <= smallest * _SAME_MEMORY else size
-        rounded[size] = f"{smallest / 2**30:.3g} GiB"
-    differences = []
-    for column in (
-        architectures,
-        [count and f"{count} compute units" for count in units],
-        [rounded.get(size) for size in sizes],
-    ):
-        if len(set(known := list(filter(None, column)))) > 1:
-            # What a rank does not know is no difference.
-            differences.append([value or known[0] for value in column])
-    return [
-        f"{name} ({', '.join(details)})" if details else name
-        for name, *details in zip(names, *differences, strict=True)
-    ]
+    for size in sorted({record["device"]["total_memory"] or 0 for record in namesakes}):
+        smallest = smallest if size * 10 <= smallest * _SAME_MEMORY_TENTHS else size
+        rounded[size] = f"{smallest / 2**30:.3g} GiB" if 0 < size < 2**63 else ""
+
+    def facts(record: Record) -> _Facts:
+        card = record["device"]
+        units = f"{card['compute_units']} compute units" if card.get("compute_units") else ""
+        return card.get("architecture") or "", units, rounded[card["total_memory"] or 0]
+
+    return alike(namesakes, facts)

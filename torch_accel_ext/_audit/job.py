@@ -8,7 +8,6 @@ import datetime
 import inspect
 import os
 import socket
-import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._properties import fits
+from .._text import shorten
 from .._torch_private import default_store
 from . import launchers
 from .deadline import Deadline
@@ -24,6 +24,10 @@ from .deadline import Deadline
 _WILL_CLOSE = "torch_accel_ext/audit/will_close"
 # Below torchrun's 29500, Kubernetes' node ports and the ports that Linux hands out.
 _PORTS = range(12000, 29000)
+_INHERITED = (
+    " The shell of `srun --pty`, and a job that a step submits with sbatch, inherit that step's "
+    "size: there, use srun or unset SLURM_STEP_NUM_TASKS."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,21 +38,18 @@ class Job:
     world_size: int
     place: launchers.Place | None
     store: dist.Store | None = None
+    id: str | None = None  # Keeps this job's keys apart from another's on the same store.
     address: tuple[str, int] | None = None
-    is_hosted_by_rank_0: bool = False
-    # Whether the store is torchrun's, and so outlives rank 0.
-    is_torchruns: bool = False
-    # Keeps this job's keys apart from those of another that has the same port.
-    prefix: str | None = None
+    is_agent_store: bool = False  # The address is that of torchrun's store.
 
     @property
-    def connects_to_rank_0(self) -> bool:
-        return self.is_hosted_by_rank_0 and self.rank != 0
+    def is_hosted_by_rank_0(self) -> bool:
+        return self.address is not None and not self.is_agent_store
 
     @property
-    def store_name(self) -> str:
-        place = " at {}:{}".format(*self.address) if self.address else ""
-        return f"the store{place}" + (", which rank 0 hosts," if self.is_hosted_by_rank_0 else "")
+    def hint(self) -> str:
+        """One more reason why rank 0 may have met nobody."""
+        return _INHERITED * bool(self.rank == 0 and self.place and self.place.launcher == "slurm")
 
     def connect(self, deadline: Deadline) -> dist.Store:
         """A store that rank 0 opens here closes with its last reference.
@@ -60,8 +61,10 @@ class Job:
         assert self.address is not None
         is_host = self.is_hosted_by_rank_0 and self.rank == 0
         # TCPStore's own retries overshoot their timeout and fill stderr, so try the port first.
-        while (refusal := self._try_connect(deadline)) and not is_host:
-            if time.monotonic() >= deadline.cutoff:
+        while refusal := _try_connect(self.address, deadline):
+            if is_host and not isinstance(refusal, socket.gaierror):
+                break
+            if deadline.until_cutoff() <= 0:
                 raise refusal
             deadline.sleep(0.05)
         options: dict[str, Any] = {
@@ -70,7 +73,6 @@ class Job:
             "multi_tenant": True,
             "use_libuv": os.environ.get("USE_LIBUV", "1") == "1",  # As init_process_group does.
         }
-        store: dist.Store
         try:
             store = dist.TCPStore(*self.address, is_master=is_host, **options)
         except RuntimeError:
@@ -78,18 +80,9 @@ class Job:
                 raise
             # The port is another job's audit's, or that of a process which claims rank 0 too.
             store = dist.TCPStore(*self.address, **options)
-        store = dist.PrefixStore(self.prefix, store) if self.prefix else store
         if refusal:
-            store.set(_WILL_CLOSE, ".")
+            store.set(f"{_WILL_CLOSE}/{self.id!a}", ".")
         return store
-
-    def _try_connect(self, deadline: Deadline) -> OSError | None:
-        assert self.address is not None
-        try:
-            socket.create_connection(self.address, deadline.closing / 2).close()
-        except OSError as error:
-            return error.with_traceback(None)
-        return None
 
     @contextlib.contextmanager
     def wait_for_store_to_close(self, store: dist.Store, deadline: Deadline) -> Iterator[None]:
@@ -97,15 +90,37 @@ class Job:
 
         Otherwise an init_process_group right after the audit could still connect to it.
         """
-        if self.address and self.connects_to_rank_0 and store.check([_WILL_CLOSE]):
+        is_guest = self.is_hosted_by_rank_0 and self.rank != 0
+        if self.address and is_guest and store.check([f"{_WILL_CLOSE}/{self.id!a}"]):
             with socket.create_connection(self.address, max(deadline.left(), 0.01)) as watch:
                 yield
                 watch.recv(1)
         else:
             yield
 
+    def explain(self, error: Exception) -> str:
+        """Why the store could not be reached, and what to do."""
+        name, cause = "the store", shorten(str(error).partition("\n")[0], 200)
+        if self.address:
+            host, port = self.address
+            if isinstance(error, socket.gaierror | UnicodeError):
+                return f"the store's host {host!r} has no address here: {cause}. Set MASTER_ADDR."
+            name += f" at [{host}]:{port}" if ":" in host else f" at {host}:{port}"
+        if self.is_hosted_by_rank_0:
+            name += ", which rank 0 hosts,"
+            cause += ". This rank may be late. If another program has that port, set MASTER_PORT"
+        return f"{name} could not be reached: {cause}.{self.hint}"
 
-def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -> Job:
+
+def _try_connect(address: tuple[str, int], deadline: Deadline) -> OSError | None:
+    try:
+        socket.create_connection(address, deadline.closing / 2).close()
+    except OSError as error:
+        return error.with_traceback(None)
+    return None
+
+
+def locate(store: Any = None, rank: int | None = None, world_size: int | None = None) -> Job:
     """What was passed, else the default process group, else what the launcher says."""
     if store is not None and not isinstance(store, dist.Store):
         raise TypeError(f"store must be a torch.distributed.Store, not {type(store).__name__}")
@@ -113,7 +128,8 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
         if not (given is None or fits(given, int)):
             raise TypeError(f"{name} must be an int, not {given!r}")
     if dist.is_available() and dist.is_initialized():
-        store = default_store() if store is None else store
+        if store is None and not _lacking_methods(default_store()):  # An MPI group's has none.
+            store = default_store()
         rank = dist.get_rank() if rank is None else rank
         world_size = dist.get_world_size() if world_size is None else world_size
     place = None
@@ -122,68 +138,60 @@ def locate(store: dist.Store | None, rank: int | None, world_size: int | None) -
     except ValueError:
         if rank is None or world_size is None:
             raise
+    is_size_given = world_size is not None
     if place and rank is None and world_size is None:
         rank, world_size = place.rank, place.size
-    # What was passed in part goes with RANK or WORLD_SIZE, which a program's own spawner may set.
+    # If the caller gave only one of rank and size, the other comes from RANK or WORLD_SIZE.
     rank = launchers.number("RANK") if rank is None else rank
-    # A batch script often exports WORLD_SIZE for the steps that it will start.
-    if world_size is None and (rank is not None or "SLURM_JOB_ID" not in os.environ):
+    if world_size is None and rank is not None:
         world_size = launchers.number("WORLD_SIZE")
     if place:
         rank = place.rank if rank is None else rank
         world_size = place.size if world_size is None else world_size
-    if (store is None and not rank and world_size is None) or (world_size == 1 and not rank):
+    if not rank and (world_size == 1 or (store is None and world_size is None)):
+        if not is_size_given and (sign := launchers.sign_of_other_ranks(place)):
+            raise ValueError(
+                f"{shorten(sign, 80)} shows that this process may have other ranks: pass both rank "
+                "and world_size, or set RANK and WORLD_SIZE. To audit it alone, unset that variable"
+            )
         return Job(0, 1, place)
     if rank is None or world_size is None:
         raise ValueError("pass both rank and world_size, or set RANK and WORLD_SIZE")
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is not in a job with world_size {world_size}")
-    if place and (place.rank, place.size) != (rank, world_size):
-        place = place._replace(first_host=None, size=0)  # Its layout is not that of this group.
-    if store is not None:
-        _check_methods(store)
-        return Job(rank, world_size, place, store)
-    # With RANK, the ranks may be of several launches, and of release 0.1.
-    prefix = place.job_id if place and place.size and "RANK" not in os.environ else None
-    if place and place.is_id_a_guess and os.environ.get("MASTER_PORT"):
-        prefix = None
-    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    address = _address(place, world_size)
-    return Job(rank, world_size, place, None, address, not is_torchruns, is_torchruns, prefix)
+    place = place and place.as_rank(rank, world_size)
+    # torchrun's id may differ from node to node, and its store serves only one job.
+    job_id = place.job_id if place and place.size and place.launcher != "torchrun" else None
+    if place and place.is_id_a_guess and (store is not None or os.environ.get("MASTER_PORT")):
+        job_id = None
+    if store is None:
+        is_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return Job(rank, world_size, place, None, job_id, _address(place), is_agent_store)
+    if lacking := _lacking_methods(store):
+        raise TypeError(f"the audit cannot use this {lacking}: pass a TCPStore or a FileStore")
+    return Job(rank, world_size, place, store, job_id)
 
 
-def _address(place: launchers.Place | None, world_size: int) -> tuple[str, int]:
-    host, port = os.environ.get("MASTER_ADDR", "").strip(), launchers.number("MASTER_PORT")
-    if not host and place and place.first_host:
-        host = place.first_host
-        try:
-            socket.getaddrinfo(host, None)
-        except socket.gaierror as error:
-            raise ValueError(
-                f"rank 0's node {host!r} has no address here ({error.strerror}): set MASTER_ADDR"
-            ) from None
+def _address(place: launchers.Place | None) -> tuple[str, int]:
+    given = os.environ.get("MASTER_ADDR", "").strip().strip("[]")
+    host, port = given or (place and place.first_host), launchers.number("MASTER_PORT")
     if port is None and place and place.job_id and place.launcher != "torchrun":
         port = _PORTS[zlib.crc32(os.fsencode(place.job_id)) % len(_PORTS)]
     if not host or port is None or not 0 < port < 2**16:
         raise ValueError(
-            f"a job of {world_size} ranks needs a store, and the launcher does not say where: on "
-            "every rank, set MASTER_ADDR to the host of rank 0 and MASTER_PORT to a free port there"
+            "a job of several ranks needs a store, and the launcher does not say where: on every "
+            "rank, set MASTER_ADDR to the host of rank 0 and MASTER_PORT to a free port there"
         )
     return host, port
 
 
-def _check_methods(store: dist.Store) -> None:
+def _lacking_methods(store: dist.Store) -> str | None:
     """A store written in Python may lack some, and torch would then fail an internal assertion."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     classes = type(store).__mro__[: type(store).__mro__.index(dist.Store)]
-    constructors = [vars(kind).get("__init__") for kind in classes]
-    if all(
-        found is None or inspect.isfunction(found) for found in constructors
-    ):  # No class is C++.
-        needed = ("set", "get", "check", "compare_set")
-        if lacking := [name for name in needed if not any(name in vars(k) for k in classes)]:
-            raise TypeError(
-                f"the audit cannot use this {type(store).__name__}, which has no "
-                f"{' and no '.join(lacking)}: pass a TCPStore or a FileStore"
-            )
+    if not all(inspect.isfunction(vars(k)["__init__"]) for k in classes if "__init__" in vars(k)):
+        return None  # One of its classes is C++.
+    needed = "set", "get", "add", "check", "compare_set"
+    lacking = " and no ".join(name for name in needed if not any(name in vars(k) for k in classes))
+    return f"{type(store).__name__}, which has no {lacking}" if lacking else None

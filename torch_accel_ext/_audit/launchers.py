@@ -7,41 +7,43 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from .ranges import expand
+
 
 class _Launcher(NamedTuple):
-    """The names of a launcher's variables."""
+    """A launcher's variables. Of several for one number, the first that is set counts."""
 
     name: str
     rank: str
     size: str
     local_rank: str
-    local_size: str = ""
-    job_id: tuple[str, ...] = ()
-    nodes: str = ""
+    local_size: str
+    job_id: str
 
 
-# A launcher inherits the variables of one that started it. These nest from the last to the first.
+def _named(name: str, prefix: str, job_id: str) -> _Launcher:
+    parts = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
+    return _Launcher(*[name, *(f"{prefix}_{part}" for part in parts), job_id])
+
+
+_PALS = "PALS_RANKID", "PMI_SIZE WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
+_PMI = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID PMI_LOCAL_RANK", "MPI_LOCALNRANKS PMI_LOCAL_SIZE"
+_SRUN = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""  # A batch script has no step.
+# Innermost first: torchrun may run inside mpiexec, and that inside srun.
 _LAUNCHERS = (
-    _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", job_id=("TORCHELASTIC_RUN_ID",)),
-    _Launcher(
-        "openmpi",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        job_id=("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-    ),
-    _Launcher("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    # A batch script's own shell has no step, and so no size.
-    _Launcher(
-        "slurm",
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_LOCALID",
-        job_id=("SLURM_JOB_ID", "SLURM_STEP_ID"),
-        nodes="SLURM_STEP_NODELIST",
-    ),
+    _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "", "TORCHELASTIC_RUN_ID"),
+    _named("openmpi", "OMPI_COMM_WORLD", "PMIX_NAMESPACE OMPI_MCA_ess_base_jobid"),
+    _named("jsrun", "JSM_NAMESPACE", "LSB_JOBID PMIX_NAMESPACE"),
+    _Launcher("pals", *_PALS, "PALS_APID"),
+    _Launcher("mpich", *_PMI, ""),
+    _Launcher("slurm", *_SRUN, "SLURM_JOB_ID SLURM_STEP_ID"),
 )
+# How launchers, listed or not, name a rank and a size. Not every *_RANK will do: see LORA_RANK.
+_SCOPE = r"(.*_)?(WORLD|LOCAL|GLOBAL|NODE|TASK|JOB|NAMESPACE|MPI|MPIRUN|PMIX?|HOROVOD)_?"
+_RANK = re.compile(rf"({_SCOPE}|GROUP_)?RANK|.*RANK_?ID|.*PROC_?ID|ALPS_APP_PE|PMI_ID")
+_SIZE = re.compile(rf"({_SCOPE}|RANK_)SIZE|.*(N|NUM_)RANKS|MPIRUN_NPROCS")
+# These launchers may tell no size, so even their rank 0 cannot know that it is alone.
+_RANKS_WITHOUT_SIZE = "PALS_RANKID", "PMIX_RANK", "ALPS_APP_PE"
 
 
 class Place(NamedTuple):
@@ -55,22 +57,32 @@ class Place(NamedTuple):
     first_host: str | None  # Where rank 0 runs.
     is_id_a_guess: bool  # A wrapper may hide the launcher, and ranks then guess differently.
 
+    def as_rank(self, rank: int, size: int) -> "Place":
+        """A program may deal the ranks anew, or form a group that is not this launch."""
+        if size != self.size:
+            return self._replace(size=0, first_host=None)
+        is_known = rank == self.rank or self.first_host == "127.0.0.1"
+        return self._replace(rank=rank, first_host=self.first_host if is_known else None)
 
-def number(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
+
+def _text(variables: str) -> str:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in variables.split())), "")
+
+
+def number(variables: str) -> int | None:
     try:
-        return int(text) if text else None
+        return int(text) if (text := _text(variables)) else None
     except ValueError:
-        raise ValueError(f"{variable} must be a whole number, not {text!r}") from None
+        name = variables.replace(" ", " or ")
+        raise ValueError(f"{name} must be a whole number, not {text!r}") from None
+
+
+def _index(variables: str) -> int | None:
+    return int(text) if re.fullmatch(r"\+?[0-9]{1,18}", text := _text(variables)) else None
 
 
 def local_rank(place: Place | None) -> int | None:
     return _index("LOCAL_RANK") if place is None or place.local_rank is None else place.local_rank
-
-
-def _index(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    return int(text) if text.isdecimal() else None
 
 
 def find() -> Place | None:
@@ -85,26 +97,44 @@ def find() -> Place | None:
     found = places[0]
     for inner, outer in itertools.pairwise(places):
         is_copy = inner.launcher == "torchrun" or inner.local_rank is None
-        if not is_copy or (outer.rank, outer.size) != (inner.rank, inner.size):
+        if not is_copy or outer.size != inner.size:
             break
-        found = outer if found.local_rank is None else outer._replace(local_rank=found.local_rank)
+        local = outer.local_rank if found.local_rank is None else found.local_rank
+        found = outer.as_rank(found.rank, found.size)._replace(local_rank=local)
     return found
 
 
-def _read(launcher: _Launcher) -> Place | None:
-    rank, size = number(launcher.rank), number(launcher.size)
-    if rank is None or size is None:
+def sign_of_other_ranks(place: Place | None) -> str | None:
+    """A variable which says that this process is not alone, unless torchrun itself says it is."""
+    if place and "TORCHELASTIC_RUN_ID" in os.environ:
         return None
-    job_id = ".".join(filter(None, map(os.environ.get, launcher.job_id))) or None
-    nodes = _expand(os.environ.get(launcher.nodes, ""))
+    # A batch script often exports WORLD_SIZE for the steps that it will start.
+    is_batch_shell = not place and "SLURM_JOB_ID" in os.environ and not _text("LOCAL_RANK")
+    for name in sorted(os.environ):
+        if (value := _index(name)) is None or (place and name.startswith("SLURM_")):
+            continue
+        is_size = _SIZE.fullmatch(name) or (name[-5:] == "_SIZE" and _text(f"{name[:-5]}_RANK"))
+        if (
+            (value > 0 and _RANK.fullmatch(name))
+            or (value > 1 and is_size and not (is_batch_shell and name.endswith("WORLD_SIZE")))
+            or (not place and name in _RANKS_WITHOUT_SIZE)
+        ):
+            return f"{name}={value}"
+    return None
+
+
+def _read(launcher: _Launcher) -> Place | None:
+    if (rank := number(launcher.rank)) is None or (size := number(launcher.size)) is None:
+        return None
+    job_id = ".".join(filter(None, map(os.environ.get, launcher.job_id.split()))) or None
+    nodes = expand(_text("SLURM_STEP_NODELIST")) if launcher.name == "slurm" else []
     first_host = next(iter(nodes), None)
     is_id_a_guess = job_id is None
     if len(nodes) == 1 or _index(launcher.local_size) == size:
         first_host = "127.0.0.1"
         job_id = job_id or f"process {_starter(launcher.rank)}"
-    return Place(
-        launcher.name, rank, size, _index(launcher.local_rank), job_id, first_host, is_id_a_guess
-    )
+    local = _index(launcher.local_rank)
+    return Place(launcher.name, rank, size, local, job_id, first_host, is_id_a_guess)
 
 
 def _starter(variable: str) -> int:
@@ -112,31 +142,8 @@ def _starter(variable: str) -> int:
     pid = os.getppid()
     with contextlib.suppress(OSError):
         while f"\0{variable}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
-            pid = process_stat(pid, 4)
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return pid
-
-
-def process_stat(pid: int | str, field: int) -> int:
-    """A number from Linux's /proc/PID/stat, by its place as proc(5) counts."""
-    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[field - 3])
-
-
-def _expand(nodes: str) -> list[str]:
-    """Slurm's list of hosts, such as "gpu[01-02,07],login"."""
-    hosts: list[str] = []
-    for pattern in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", nodes):
-        parts = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [_numbers(part) if place % 2 else [part] for place, part in enumerate(parts)]
-        hosts += map("".join, itertools.product(*choices))
-    return hosts
-
-
-def _numbers(ranges: str) -> list[str]:
-    return [
-        str(value).zfill(len(first))
-        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges)
-        for value in range(int(first), int(last or first) + 1)
-    ]
 
 
 def planned_hosts(place: Place | None) -> list[str]:
@@ -146,12 +153,6 @@ def planned_hosts(place: Place | None) -> list[str]:
         return []
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, times in runs for _ in range(int(times or 1))]
-    nodes = _expand(os.environ.get("SLURM_STEP_NODELIST", ""))
+    nodes = expand(_text("SLURM_STEP_NODELIST"))
     hosts = [node for node, count in zip(nodes, counts, strict=False) for _ in range(count)]
     return hosts if len(hosts) == place.size else []
-
-
-def devices_per_rank(place: Place | None) -> int:
-    """From Slurm's --gpus-per-task, such as "2" or "a100:2"."""
-    count = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-    return max(int(count), 1) if place and place.launcher == "slurm" and count.isdecimal() else 1

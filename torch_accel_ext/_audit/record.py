@@ -1,29 +1,26 @@
-"""What one rank says of itself. docs/audit.md describes the format."""
+"""What one rank sees. docs/audit.md describes the format."""
 
 import contextlib
-import itertools
-import json
-import operator
+import functools
 import os
 import socket
 import threading
-import time
-import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeVar
 
 import torch
 
 from .. import _resolve
 from .._backends import BUILT_IN, VISIBILITY_VARIABLES
 from .._errors import DriverError, NoAcceleratorError
-from .._text import clean, shorten
-from .deadline import TOO_LATE, Deadline, call_in_time
+from .._text import shorten
+from .deadline import TOO_LATE, Deadline, call_in_time, is_from_a_signal
+from .schema import Record
 
-Record: TypeAlias = dict[str, Any]
-
-_NONE = type(None)
+_Result = TypeVar("_Result")
+# In place of a device: the one that a script, which has yet to run, would take by its local rank.
+BY_LOCAL_RANK = object()
 
 
 class OwnRecord:
@@ -32,8 +29,9 @@ class OwnRecord:
     So a rank whose driver hangs can still take part, and is not taken for missing.
     """
 
-    def __init__(self, rank: int, local_rank: int | None) -> None:
-        self.is_final = threading.Event()
+    def __init__(self, rank: int, local_rank: int | None, deadline: Deadline) -> None:
+        self.is_final, self._deadline, self._count = threading.Event(), deadline, 0
+        runtimes = filter(None, (kind.runtime_version() for kind in BUILT_IN))
         self.value: Record = {
             "rank": rank,
             "local_rank": local_rank,
@@ -44,57 +42,83 @@ class OwnRecord:
             "error": f"TimeoutError: {TOO_LATE}",
             "device": None,
             "device_passed": False,
+            "device_known": True,
+            "visible": [],
+            "visible_error": None,
             "torch_version": str(torch.__version__),
-            "runtime_version": ", ".join(filter(None, (k.runtime_version() for k in BUILT_IN)))
-            or None,
+            "runtime_version": ", ".join(runtimes) or None,
             "driver_version": None,
-            "masks": {
-                name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ
-            },
+            "masks": {n: os.environ[n] for n in VISIBILITY_VARIABLES if n in os.environ},
         }
-        # Tells this call from any other.
-        host = urllib.parse.quote(clean(str(self.value["host"])), safe="")
-        self.signature = f"{host}@{os.getpid()}@{os.urandom(3).hex()}"
 
-    def complete(self, ask: Callable[[], Record]) -> None:
+    def complete(self, device: object, is_alone: bool) -> None:
         """Never raises for a device's sake: the other ranks are waiting for this record."""
-        try:
-            news = {"status": "ok", "error": None, **ask()}
-        except NoAcceleratorError as error:
-            status = "failed" if isinstance(error, DriverError) else "no_accelerator"
-            news = {"status": status, "error": shorten(error, 500)}
-        except Exception as error:
-            news = {"error": shorten(f"{type(error).__name__}: {error}", 500)}
+        news = {"device_passed": device is not None, **_try(lambda: self._own(device, is_alone))}
+        if self._count:
+            # Another rank's card that hangs must leave this rank time to answer.
+            failure = _try(lambda: self._ask(self._describe_all, self._deadline.until_cutoff() / 2))
+            news["visible"] = [
+                d.to_dict() for _, d in sorted(self._devices.described.copy().items())
+            ]
+            news["visible_error"] = failure.get("error")
         self.value = {**self.value, **news}
         self.is_final.set()
 
-    def describe(self, device: object, deadline: Deadline) -> Record:
+    def _own(self, device: object, is_alone: bool) -> Record:
         """Only this thread knows its current device. What is apt to hang runs in another."""
-        self.value = {**self.value, "device_passed": device is not None}
-        devices, index = _resolve.locate(device)
-        if not devices.described:
-            seconds = max(deadline.cutoff - time.monotonic(), 0.1)
-            call_in_time(lambda: devices.backend.start_driver(seconds + 1), seconds)
+        remembered, index = _resolve.locate(0 if device is BY_LOCAL_RANK else device)
+        devices = self._devices = _resolve.Devices(remembered.type)  # It remembers nothing yet.
+        backend, seconds = devices.backend, self._deadline.until_cutoff()
+        call_in_time(lambda: backend.start_driver(max(seconds, 0) + 1), seconds)
         if index is None:
             index = devices.current_index()
-        else:
-            # A plug-in may set up the thread that starts it. An error that matters recurs below.
-            with contextlib.suppress(Exception):
-                devices.backend.start()
+        else:  # A plug-in may set up the thread that starts it. An error that matters recurs below.
+            _try(backend.start)
 
-        def ask() -> Record:
-            found = devices.describe(index)
-            version = devices.backend.driver_version(found.device.index or 0)
-            return {"device": found.to_dict(), "driver_version": version}
+        def describe() -> Record:
+            count, own, is_known = backend.count(), index, True
+            self._count = min(count or 0, _resolve.MAX_DEVICES) * (backend.type != "cpu")
+            if device is BY_LOCAL_RANK and count != 1:
+                local_rank = self.value["local_rank"]
+                local_rank = 0 if local_rank is None and is_alone else local_rank
+                is_known = local_rank is not None and (count is None or local_rank < count)
+                own = local_rank if is_known else 0  # The judge deals the visible devices anew.
+                if count is None and not is_known:
+                    raise backend.unsupported("cannot count its devices, and LOCAL_RANK is not set")
+            found = {"status": "ok", "error": None, "device": self._describe(own)}
+            return found | {"device_known": is_known, "driver_version": backend.driver_version(own)}
 
-        if index in devices.described:
-            return ask()
+        return self._ask(describe, self._deadline.until_cutoff())
+
+    def _describe_all(self) -> None:
+        steps = (functools.partial(self._describe, index) for index in range(self._count))
+        if errors := [failure["error"] for failure in map(_try, steps) if "error" in failure]:
+            raise RuntimeError(errors[0])
+
+    def _describe(self, index: int) -> Record:
+        return self._devices.describe(index).to_dict()
+
+    def _ask(self, question: Callable[[], _Result], seconds: float) -> _Result:
         try:
-            return call_in_time(ask, deadline.cutoff - time.monotonic())
-        except TimeoutError:
+            return call_in_time(question, seconds)
+        except Exception as error:
+            is_final = isinstance(error, TimeoutError) or is_from_a_signal(error)
+            if is_final or not self._devices.backend.may_need_its_own_thread():
+                raise
+        return question()
+
+
+def _try(step: Callable[[], Record | None]) -> Record:
+    """What a step adds to the record, or how it failed."""
+    try:
+        return step() or {}
+    except Exception as error:
+        if is_from_a_signal(error):
             raise
-        except Exception:
-            return ask()  # Some plug-ins answer only in the thread that started them.
+        if not isinstance(error, NoAcceleratorError):
+            return {"error": shorten(f"{type(error).__name__}: {error}", 500)}
+        status = "failed" if isinstance(error, DriverError) else "no_accelerator"
+        return {"status": status, "error": shorten(error, 500)}
 
 
 def _boot_id() -> str | None:
@@ -102,68 +126,3 @@ def _boot_id() -> str | None:
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text("ascii", "replace").strip() or None
     return None
-
-
-class _Shape:
-    """Checks the types of a dict's values, fast enough for 100,000 records."""
-
-    def __init__(self, required: dict[str, tuple[type, ...]], later: dict[str, type]) -> None:
-        """`later` has the keys that an older release leaves out."""
-        self._required = operator.itemgetter(*required)
-        self._later = tuple(later)
-        options = [*required.values(), *((kind, _NONE) for kind in later.values())]
-        self._signatures = set(itertools.product(*options))
-
-    def fits(self, value: Any) -> bool:
-        try:
-            values = *self._required(value), *map(value.get, self._later)
-        except (KeyError, TypeError):
-            return False
-        return tuple(map(type, values)) in self._signatures
-
-
-_RECORD = _Shape(
-    {
-        "rank": (int,),
-        "local_rank": (int, _NONE),
-        "host": (str,),
-        "pid": (int,),
-        "status": (str,),
-        "error": (str, _NONE),
-        "device": (dict, _NONE),
-        "device_passed": (bool,),
-        "torch_version": (str,),
-        "runtime_version": (str, _NONE),
-        "masks": (dict,),
-    },
-    {"machine_id": str, "driver_version": str},
-)
-_DEVICE = _Shape(
-    {
-        "device": (str,),
-        "name": (str,),
-        "uuid": (str, _NONE),
-        "vendor_id": (str, _NONE),
-        "pci_bus_id": (str, _NONE),
-        "total_memory": (int, _NONE),
-    },
-    {"architecture": str, "vendor": str, "compute_units": int, "is_integrated": bool},
-)
-
-
-def is_sound(record: Any) -> bool:
-    """Whether the judge can rely on every value that it reads."""
-    if not _RECORD.fits(record):
-        return False
-    if record["status"] == "ok":
-        return _DEVICE.fits(record["device"])
-    return record["status"] in ("no_accelerator", "failed") and record["device"] is None
-
-
-def decode(rank: int, raw: bytes) -> Record | None:
-    """The record that a rank stored, or None if it is malformed."""
-    try:
-        record: Record = json.loads(raw.decode())
-    except (ValueError, RecursionError):
-        return None
-    return record if is_sound(record) and record["rank"] == rank else None

@@ -1,25 +1,24 @@
 """The result of an audit, for programs and for people."""
 
 import collections
-import dataclasses
+import itertools
 import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from .._text import shorten
-from . import ranks
-
-SCHEMA_VERSION = 1
-# The plain fields of a report that its JSON form and a stored verdict both hold.
-DETAILS = {"strict": bool, "created_at": str, "launcher": str, "job_id": str}
+from . import ranges, stored
+from .ranges import counted
+from .schema import SCHEMA_VERSION, Record
 
 _WIDTH = 100
 _HEIGHT = 24
 _GROUPS_SHOWN = 4
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Finding:
     """One problem: its `kind`, its `severity`, the `ranks` and `hosts`, and what to do."""
 
@@ -40,7 +39,7 @@ class Group(NamedTuple):
     ranks: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class AuditReport:
     """The verdict on a job, the same on every rank that took part.
 
@@ -48,25 +47,31 @@ class AuditReport:
         world_size: The number of ranks in the job.
         findings: The problems, errors first.
         groups: The ranks on each kind of hardware, the most common first.
-        records: On rank 0, the JSON record of each rank that sent a sound one. Elsewhere empty.
+        records: The JSON record of each rank that sent a sound one. Only the rank that judged has
+            them, which is rank 0 unless that is missing.
         strict: Whether a warning fails the audit too.
         created_at: When the verdict was reached, in ISO 8601.
-        launcher: "torchrun", "slurm", "mpich" or "openmpi".
+        launcher: "torchrun", "slurm", "mpich", "openmpi", "pals" or "jsrun".
         job_id: The launcher's name for the job, such as Slurm's "JOB.STEP".
         extra: The keys of a stored audit that `from_dict` did not know. `to_dict` gives them back.
+        hosts: Beside `records`, each host's `ranks` and the `cards` that they see between them.
+        notes: Lines of the summary that are no findings.
+        extra_within: Like `extra`, for the findings and groups.
     """
 
     world_size: int
     findings: list[Finding]
-    groups: list[Group] = dataclasses.field(default_factory=list, repr=False)
-    records: list[dict[str, Any]] = dataclasses.field(
-        default_factory=list, repr=False, compare=False
-    )
+    groups: list[Group] = field(default_factory=list, repr=False)
+    records: list[Record] = field(default_factory=list, repr=False, compare=False)
     strict: bool = False
-    created_at: str | None = dataclasses.field(default=None, compare=False)
-    launcher: str | None = dataclasses.field(default=None, compare=False)
-    job_id: str | None = dataclasses.field(default=None, compare=False)
-    extra: dict[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+    created_at: str | None = field(default=None, compare=False)
+    launcher: str | None = field(default=None, compare=False)
+    job_id: str | None = field(default=None, compare=False)
+    extra: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    # An older pickle lacks the fields from here on, so each needs a default in the class.
+    hosts: Sequence[Record] = field(default=(), repr=False, compare=False)
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    extra_within: dict[object, Record] | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -80,14 +85,20 @@ class AuditReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON values, in the format of docs/audit.md."""
+
+        def whole(part: Finding | Group, plain: Record) -> Record:
+            return plain | self.extra_within.get(part, {}) if self.extra_within else plain
+
         return {
             "schema_version": SCHEMA_VERSION,
             "world_size": self.world_size,
             "ok": self.ok,
-            **{key: getattr(self, key) for key in DETAILS},
+            **{key: getattr(self, key) for key in ("strict", "created_at", "launcher", "job_id")},
             "records": self.records,
-            "findings": [finding.to_dict() for finding in self.findings],
-            "groups": [{"description": g.description, "ranks": list(g.ranks)} for g in self.groups],
+            "findings": [whole(finding, finding.to_dict()) for finding in self.findings],
+            "groups": [whole(g, {"description": g[0], "ranks": list(g[1])}) for g in self.groups],
+            "hosts": list(self.hosts),
+            "notes": list(self.notes),
             **(self.extra or {}),
         }
 
@@ -96,71 +107,75 @@ class AuditReport:
         """Open a stored audit, from this release or an earlier or later one.
 
         Raises:
-            ValueError: It has another schema version, or is malformed.
+            ValueError: It has another schema version, is malformed, or exceeds a limit.
         """
-        from .stored import open_document  # Every import of the package loads this file.
-
-        return open_document(document)
+        audit = stored.read(document)
+        findings = [
+            Finding(f["kind"], f["severity"], tuple(f["ranks"]), f["message"], tuple(f["hosts"]))
+            for f in audit["findings"]
+        ]
+        groups = [Group(group["description"], tuple(group["ranks"])) for group in audit["groups"]]
+        unknown = [_unknown(finding, stored.FINDING) for finding in audit["findings"]]
+        unknown += [_unknown(group, stored.GROUP) for group in audit["groups"]]
+        within = {p: keys for p, keys in zip([*findings, *groups], unknown, strict=True) if keys}
+        details: Record = {key: audit.get(key) for key in ("created_at", "launcher", "job_id")}
+        report = cls(
+            *(audit["world_size"], findings, groups, audit["records"], bool(audit.get("strict"))),
+            **details,
+            extra=_unknown(audit, stored.AUDIT) or None,
+            hosts=audit["hosts"],
+            notes=tuple(audit["notes"]),
+            extra_within=within or None,
+        )
+        if audit["ok"] != report.ok:
+            raise ValueError(f"the audit is malformed: ok, {audit['ok']}, contradicts the findings")
+        return report
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:
         """A summary of at most 24 lines of 100 characters, whatever the size of the job."""
-        severities = collections.Counter(finding.severity for finding in self.findings)
-        tally = ", ".join(_counted(number, name) for name, number in sorted(severities.items()))
-        tally = shorten(tally, 40) + ", failed as strict" * (
-            not self.ok and not severities["error"]
-        )
-        lines = [f"Hardware audit of {_counted(self.world_size, 'rank')}: {tally or 'ok'}"]
+        counts = collections.Counter(finding.severity for finding in self.findings)
+        tally = shorten(", ".join(counted(n, name) for name, n in sorted(counts.items())), 40)
+        tally += ", failed as strict" * (not self.ok and not counts["error"])
+        lines = [f"Hardware audit of {counted(self.world_size, 'rank')}: {tally or 'ok'}"]
         for group in self.groups[:_GROUPS_SHOWN]:
-            lines.append(shorten(f"  {ranks.phrase(group.ranks)}: {group.description}", _WIDTH))
+            lines.append(shorten(f"  {ranges.phrase(group.ranks)}: {group.description}", _WIDTH))
         if others := self.groups[_GROUPS_SHOWN:]:
-            lines.append(f"  and {_counted(sum(len(g.ranks) for g in others), 'other rank')}")
+            lines.append(f"  and {counted(sum(len(g.ranks) for g in others), 'other rank')}")
+        lines += [shorten(f"  {note}", _WIDTH) for note in self.notes[:1]]
         # Each kind gets a place before any kind gets a second.
-        seen: collections.Counter[str] = collections.Counter()
-        turns = []
-        for position, finding in enumerate(self.findings):
-            turns.append((seen[finding.kind], position))
-            seen[finding.kind] += 1
-        shown = sorted(position for _, position in sorted(turns)[:8])
-        for position in shown:
-            finding = self.findings[position]
+        turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+        shown = sorted(enumerate(self.findings), key=lambda each: next(turns[each[1].kind]))[:8]
+        for _, finding in sorted(shown):
             text = shorten(f"{finding.severity} {finding.kind}: {finding.message}", 1000)
-            room = (_HEIGHT - 2 - _GROUPS_SHOWN - 1) // len(shown)
+            room = (_HEIGHT - 2 - _GROUPS_SHOWN - 2) // len(shown)
             lines += textwrap.wrap(
                 text, _WIDTH, subsequent_indent="  ", max_lines=room, break_on_hyphens=False
             )
         if hidden := len(self.findings) - len(shown):
-            lines.append(f"and {_counted(hidden, 'more finding')} in the JSON form")
+            lines.append(f"and {counted(hidden, 'more finding')} in the JSON form")
         return "\n".join(lines)
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _unknown(entry: Record, known: Mapping[str, object]) -> Record:
+    return {key: value for key, value in entry.items() if key not in known}
 
 
-def encode(report: AuditReport) -> dict[str, Any]:
-    """A report without its records, small enough for one value in a store."""
-    return {
-        "findings": [[f.kind, f.severity, ranks.pack(f.ranks), f.message] for f in report.findings],
-        "groups": [[group.description, ranks.pack(group.ranks)] for group in report.groups],
-        # Apart from the findings, whose form the ranks of release 0.1 rely on.
-        "hosts": [finding.hosts for finding in report.findings],
-        **{key: getattr(report, key) for key in DETAILS},
-    }
+def encode(report: AuditReport) -> bytes:
+    """A report without its records and hosts, small enough for every rank to read."""
+    findings = [vars(f) | {"ranks": ranges.pack(f.ranks)} for f in report.findings]
+    groups = [[group.description, ranges.pack(group.ranks)] for group in report.groups]
+    small = {"findings": findings, "groups": groups, "records": [], "hosts": []}
+    return json.dumps(vars(report) | small).encode()
 
 
-def decode(verdict: dict[str, Any], world_size: int) -> AuditReport:
-    hosts = verdict.get("hosts") or [()] * len(verdict["findings"])
-    return AuditReport(
-        world_size,
-        [
-            Finding(kind, severity, ranks.unpack(who, world_size), message, tuple(where))
-            for (kind, severity, who, message), where in zip(
-                verdict["findings"], hosts, strict=True
-            )
-        ],
-        [Group(text, ranks.unpack(who, world_size)) for text, who in verdict["groups"]],
-        **{key: verdict[key] for key in DETAILS if key in verdict},
-    )
+def decode(verdict: bytes) -> AuditReport:
+    fields = json.loads(verdict)
+    fields["findings"] = [
+        Finding(**f | {"ranks": ranges.unpack(f["ranks"]), "hosts": tuple(f["hosts"])})
+        for f in fields["findings"]
+    ]
+    fields["groups"] = [Group(text, ranges.unpack(ranks)) for text, ranks in fields["groups"]]
+    return AuditReport(**fields | {"notes": tuple(fields["notes"])})

@@ -1,88 +1,97 @@
-"""Opens the JSON form of an audit. docs/audit.md describes it."""
+"""Reads the JSON form of an audit, of any release. docs/audit.md describes it."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
-from .._properties import fits
-from .._text import shorten
-from . import identity, judge, record
-from .report import DETAILS, SCHEMA_VERSION, AuditReport, Finding, Group
+from . import identity
+from .schema import (
+    ABSENT,
+    DEVICE,
+    NULL,
+    SCHEMA_VERSION,
+    Record,
+    Shape,
+    check,
+    check_choice,
+    check_record,
+)
 
-_REQUIRED: Any = object()
+MOST_RANKS = 500_000
+MOST_LEVELS = 64
+_PLAIN = {str, int, bool, NULL}
+AUDIT: Shape = {
+    **dict.fromkeys(["schema_version", "world_size"], (int,)),
+    **dict.fromkeys(["records", "findings"], (list,)),
+    **dict.fromkeys(["groups", "hosts", "notes"], (list, ABSENT)),
+    **dict.fromkeys(["created_at", "launcher", "job_id"], (str, NULL, ABSENT)),
+    "ok": (bool,),
+    "strict": (bool, NULL, ABSENT),
+}
+FINDING: Shape = {
+    **dict.fromkeys(["kind", "severity", "message"], (str,)),
+    "ranks": (list,),
+    "hosts": (list, ABSENT),
+}
+GROUP: Shape = {"description": (str,), "ranks": (list,)}
+_HOST: Shape = {"host": (str,), "ranks": (list,), "cards": (list,)}
 
 
-def open_document(document: object) -> AuditReport:
+def read(document: object) -> Record:
+    """A checked copy, with what older releases left out filled in."""
     if not isinstance(document, Mapping):
         raise TypeError(f"an audit must be a mapping, not {type(document).__name__}")
-    if (version := _get(document, "", "schema_version", int)) != SCHEMA_VERSION:
+    if type(version := document.get("schema_version")) is int and version != SCHEMA_VERSION:
         raise ValueError(
             f"the audit has schema_version {version}, and this release reads only {SCHEMA_VERSION}"
         )
-    world_size = _get(document, "", "world_size", int)
-    if world_size < 1:
-        raise _malformed(f"world_size is {world_size}")
-    records = copy.deepcopy(_get(document, "", "records", list))
-    for place, entry in enumerate(records):
-        if not record.is_sound(entry) or not 0 <= entry["rank"] < world_size:
-            raise _malformed(f"records[{place}] lacks a key, or has a wrong value")
-    hosts = {entry["rank"]: entry["host"] for entry in records}
-
-    findings = []
-    for place, entry in enumerate(_get(document, "", "findings", list)):
-        path = f"findings[{place}]."
-        kind, severity, message = (
-            _get(entry, path, k, str) for k in ("kind", "severity", "message")
-        )
-        if severity not in ("error", "warning"):
-            raise _malformed(f"{path}severity is {shorten(repr(severity), 40)}")
-        ranks = _items(entry, path, "ranks", int)
-        recorded = sorted({hosts[rank] for rank in ranks if rank in hosts})
-        findings.append(
-            Finding(kind, severity, ranks, message, _items(entry, path, "hosts", str, recorded))
-        )
-
-    if "groups" in document:
-        groups = [
-            Group(
-                _get(entry, "groups[].", "description", str),
-                _items(entry, "groups[].", "ranks", int),
-            )
-            for entry in _get(document, "", "groups", list)
-        ]
-    else:
-        groups = judge.groups(records, identity.by_hardware([r for r in records if r["device"]]))
-    details = {
-        key: _get(document, "", key, kind)
-        for key, kind in DETAILS.items()
-        if document.get(key) is not None
-    }
-    known = AuditReport(1, []).to_dict()
-    extra = {key: copy.deepcopy(value) for key, value in document.items() if key not in known}
-    report = AuditReport(world_size, findings, groups, records, **details, extra=extra or None)
-    if _get(document, "", "ok", bool) != report.ok:
-        raise _malformed(f"ok is {document['ok']}, which contradicts the findings")
-    return report
+    try:
+        check(dict(document), AUDIT, "")
+        if not 0 < document["world_size"] <= MOST_RANKS:
+            raise ValueError(f"world_size must be from 1 to the limit of {MOST_RANKS:,}")
+        return _complete(_copy(document, MOST_LEVELS, "the audit"))
+    except ValueError as error:
+        raise ValueError(f"the audit is malformed: {error}") from None
 
 
-def _get(owner: object, path: str, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-    if not isinstance(owner, Mapping):
-        raise _malformed(f"{path[:-1]} is no object")
-    if (value := owner.get(key, default)) is _REQUIRED:
-        raise _malformed(f"{path}{key} is missing")
-    if not fits(value, kind):
-        raise _malformed(f"{path}{key} must be {kind.__name__}, not {shorten(repr(value), 40)}")
-    return value
+def _copy(value: Any, levels: int, key: object) -> Any:
+    if not isinstance(value, list | Mapping):
+        return value
+    if not levels or len(value) > MOST_RANKS:
+        limit = f"{MOST_RANKS:,} entries" if levels else f"{MOST_LEVELS} levels of nesting"
+        raise ValueError(f"{key!r:.40} exceeds the limit of {limit}")
+    if isinstance(value, list):
+        return [v if type(v) in _PLAIN else _copy(v, levels - 1, key) for v in value]
+    return {k: v if type(v) in _PLAIN else _copy(v, levels - 1, k) for k, v in value.items()}
 
 
-def _items(
-    owner: object, path: str, key: str, kind: type, default: Any = _REQUIRED
-) -> tuple[Any, ...]:
-    items = _get(owner, path, key, list, default)
-    if not all(fits(item, kind) for item in items):
-        raise _malformed(f"{path}{key} must hold only {kind.__name__}")
-    return tuple(items)
+def _complete(audit: Record) -> Record:
+    size, records, hosts = audit["world_size"], audit["records"], {}
+    for place, record in enumerate(records):
+        check_record(record, path := f"records[{place}].")
+        if record["rank"] in hosts or not 0 <= record["rank"] < size:
+            raise ValueError(f"{path}rank is there twice, or is not below world_size")
+        if audit["ok"] and record["status"] == "failed":
+            raise ValueError(f"ok is True, but {path}status is failed")
+        hosts[record["rank"]] = record["host"]
+    if audit["ok"] and 0 < len(records) < size:  # Only the rank that judged has records.
+        raise ValueError(f"ok is True, but records has {len(records)} of {size} ranks")
+    if "groups" not in audit:
+        audit["groups"] = [{"description": d, "ranks": [*r]} for d, r in identity.groups(records)]
+    for name, shape in (("findings", FINDING), ("groups", GROUP), ("hosts", _HOST)):
+        for place, entry in enumerate(audit.setdefault(name, [])):
+            check(entry, shape, path := f"{name}[{place}].")
+            _check_items(entry, "ranks", int, path)
+    for place, finding in enumerate(audit["findings"]):
+        check_choice(finding, "severity", ("error", "warning"), path := f"findings[{place}].")
+        finding.setdefault("hosts", sorted({hosts[r] for r in finding["ranks"] if r in hosts}))
+        _check_items(finding, "hosts", str, path)
+    for place, host in enumerate(audit["hosts"]):
+        for index, card in enumerate(host["cards"]):
+            check(card, DEVICE, f"hosts[{place}].cards[{index}].")
+    _check_items(audit, "notes", str, "")
+    return audit
 
 
-def _malformed(problem: str) -> ValueError:
-    return ValueError(f"the audit is malformed: {problem}")
+def _check_items(owner: Record, key: str, kind: type, path: str) -> None:
+    if not set(map(type, owner.setdefault(key, []))) <= {kind}:
+        raise ValueError(f"{path}{key} must hold only {kind.__name__}")

@@ -31,8 +31,7 @@ class Backend:
     reads = re.compile("")
     # The form of a `vendor_id` that is unique across hosts. Others are unique only on one host.
     global_id: ClassVar[re.Pattern[str] | None] = None
-    # The form of a `vendor_id` that all partitions of a card may show.
-    card_id: ClassVar[re.Pattern[str] | None] = None
+    partitions_may_share_an_id: ClassVar[bool] = False
     # How the `vendor_id` of a part of a card begins.
     partition_prefix: ClassVar[str | None] = None
     dynamo_guards_on_current_device = False
@@ -60,6 +59,10 @@ class Backend:
 
     def start(self) -> None:
         """Start the runtime, or raise NoAcceleratorError. Cheap when repeated."""
+
+    def may_need_its_own_thread(self) -> bool:
+        """Whether it may answer only in the thread that called `start`."""
+        return False
 
     def index_reader(self) -> Callable[[], int]:
         """The function that gives the calling thread's device. Called after `start`."""

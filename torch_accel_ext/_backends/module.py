@@ -89,6 +89,9 @@ class ModuleBackend(Backend):
         finally:
             _starting.remove((self.type, os.getpid()))
 
+    def may_need_its_own_thread(self) -> bool:
+        return self.serves is None  # Some plug-ins do. torch's own backends do not.
+
     def _initialize(self) -> None:
         if initialize := _torch_private.initializer(self.module):
             initialize()

@@ -12,11 +12,13 @@ from .._properties import DeviceProperties
 from .module import field
 from .torch_cuda import TorchCudaBackend, kernel_module_version
 
+_OWN_IDS_FROM = 6, 16  # The amdgpu module of ROCm 7.1.
+
 
 class RocmBackend(TorchCudaBackend):
     vendor = "amd"
     runtime = "hip"
-    card_id = re.compile(r"GPU-[0-9a-fA-F]{16}")
+    partitions_may_share_an_id = True
     visibility_variables = ("GPU_DEVICE_ORDINAL", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     reads = re.compile("CUDA|HIP|ROC|^(HSA|GPU|AMD)_")
     sources: ClassVar[dict[str, str]] = {
@@ -34,8 +36,9 @@ class RocmBackend(TorchCudaBackend):
     def from_torch(self, index: int, found: Any) -> DeviceProperties:
         plain = super().from_torch(index, found)
         if _is_partitioned(plain.pci_bus_id):
-            # Before ROCm 7.0.1 the UUID is the card's too. HIP's version lacks that last digit.
-            has_own = tuple(map(int, re.findall(r"\d+", torch.version.hip or "")[:2])) > (7, 0)
+            # The kernel's driver gives the UUID. Under an older one it may be the card's too.
+            version = re.findall(r"\d+", kernel_module_version("amdgpu") or "")[:2]
+            has_own = tuple(map(int, version)) >= _OWN_IDS_FROM
             plain = dataclasses.replace(
                 plain, pci_bus_id=None, uuid=plain.uuid if has_own else None
             )

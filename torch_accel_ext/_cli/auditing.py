@@ -7,16 +7,11 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from .._audit import launchers
-from .._audit.call import Call
-from .._audit.deadline import Deadline
-from .._audit.job import Job, locate
-from .._audit.judge import Judge
-from .._audit.record import OwnRecord, Record
+from .._audit.call import Call, Role
 from .._audit.report import AuditReport
-from .listing import visible_devices
 from .output import SIMULATED, drop_stdout, notice, print_json
 from .saving import save
 
@@ -24,60 +19,57 @@ _SECONDS_TO_FINISH = 5
 
 
 def run(options: argparse.Namespace) -> int:
-    began, deadline = time.time(), Deadline(options.timeout)
-    job = locate(None, None, None)
-    if job.rank == 0:
-        # A launcher ends all ranks as soon as one fails. The report must get out first.
-        signal.signal(signal.SIGTERM, lambda number, _: _finish_soon(deadline, 128 + number))
-    rules = options.require_name, options.allow_shared, options.strict
-    judge = Judge(job.world_size, job.place, *rules, is_in_shell=True)
-    is_written = True
+    began, is_written = time.time(), True
+    has_verdict = threading.Event()
 
-    def publish(report: AuditReport) -> None:
+    def publish(report: AuditReport, role: Role) -> None:
         nonlocal is_written
         if not report.ok:
             _tell_torchrun(report, began)
-        if job.rank == 0:
+        if role == "reporter":
             is_written = _write(report, options)
-        elif not report.groups:  # Rank 0 has not judged, so nobody else would say why we fail.
+        if role == "outsider":  # Nobody else would say why this rank fails.
             for finding in report.findings:
-                notice(f"error {finding.kind}: {finding.message}")
+                notice(f"{finding.severity} {finding.kind}: {finding.message}")
+        else:
+            has_verdict.set()
 
-    def ask(own: OwnRecord) -> Record:
-        # Some plug-ins work only in this thread. If one hangs here, the report still gets out.
-        timer = _exit_after(deadline.left() + _SECONDS_TO_FINISH, 1, "the driver gave no answer")
-        try:
-            return own.describe(_own_device(job, options.timeout / 2), deadline)
-        finally:
-            timer.cancel()
+    def warn_of_an_old_file() -> None:
+        if options.output and not has_verdict.is_set():
+            notice(
+                f"no verdict on the job reached this rank, so it left {options.output} unchanged"
+            )
 
-    return 0 if Call(job, judge, deadline, publish).run(ask).ok and is_written else 1
-
-
-def _finish_soon(deadline: Deadline, status: int) -> None:
-    deadline.cutoff = min(deadline.cutoff, time.monotonic())
-    _exit_after(_SECONDS_TO_FINISH, status, "the audit was stopped")
-
-
-def _exit_after(seconds: float, status: int, cause: str) -> threading.Timer:
-    def end() -> None:
+    def give_up(status: int, cause: str) -> None:
         notice(f"error: {cause}")
+        warn_of_an_old_file()
         os._exit(status)
 
-    timer = threading.Timer(seconds, end)
+    def finish_soon(number: int, frame: object) -> None:
+        call.deadline.cutoff = min(call.deadline.cutoff, time.monotonic())
+        _after(_SECONDS_TO_FINISH, lambda: give_up(128 + number, "the audit was stopped"))
+
+    def watch_the_driver() -> None:
+        """A plug-in can hang in the main thread. The other ranks have their report by now."""
+        if not call.own.is_final.is_set():
+            give_up(1, "the driver gave no answer")
+
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(warn_of_an_old_file)
+        rules = {name: vars(options)[name] for name in ("require_name", "allow_shared", "strict")}
+        call = Call(options.timeout, rules)
+        cleanup.callback(_after(call.deadline.left() + _SECONDS_TO_FINISH, watch_the_driver).cancel)
+        if call.job.rank == 0:
+            # A launcher ends all ranks as soon as one fails. The report must get out first.
+            signal.signal(signal.SIGTERM, finish_soon)
+        return 0 if call.run(publish=publish).ok and is_written else 1
+
+
+def _after(seconds: float, function: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, function)
     timer.daemon = True
     timer.start()
     return timer
-
-
-def _own_device(job: Job, timeout: float) -> int | None:
-    """The first device of the local rank's share, or device 0 if it sees no more than its share."""
-    share, local_rank = launchers.devices_per_rank(job.place), launchers.local_rank(job.place)
-    # A failure here recurs in the query, which tells the other ranks of it.
-    with contextlib.suppress(Exception):
-        if len(visible_devices(timeout)) <= share:
-            return 0
-    return None if local_rank is None else local_rank * share
 
 
 def _write(report: AuditReport, options: argparse.Namespace) -> bool:

@@ -1,0 +1,132 @@
+"""Seeded jobs of real processes, with faults in random order. AUDIT_CASES sets how many."""
+
+import concurrent.futures
+import json
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch.distributed as dist
+
+import torch_accel_ext as accel
+from jobs import card, offer
+
+CASES = int(os.environ.get("AUDIT_CASES", "48"))
+AT_ONCE = 24
+TIMEOUT = 5
+# What a busy machine may add to a call.
+SLACK = 1.5
+FAULTS = "late", "killed", "hung", "doubled", "oversized", "replaced"
+# What a sound job must bear.
+NUISANCES = "slow", "stranger", "leftover"
+
+
+def plan(seed):
+    """The processes of a job, as dicts, and whether the job is sound."""
+    chance = random.Random(seed)
+    size = chance.randint(2, 4)
+
+    def process(rank, **more):
+        start = chance.choice([0, 0, chance.uniform(0, 0.3), chance.uniform(0, 1.5)])
+        return {"rank": rank, "size": size, "job": 1, "start": start, "driver": 0, **more}
+
+    ranks = [process(rank) for rank in range(size)]
+    others = []
+    troubles = chance.sample(FAULTS + NUISANCES * 2, chance.randint(0, 3))
+    for trouble in troubles:
+        victim = chance.choice(ranks)
+        if trouble == "late":
+            victim["start"] = TIMEOUT + 2 + chance.random()
+        elif trouble == "killed":
+            victim.update(driver=600, killed_after=chance.uniform(0, 1))
+        elif trouble == "hung":
+            victim["driver"] = 600
+        elif trouble == "slow":
+            victim["driver"] += chance.uniform(0.2, 0.8)
+        elif trouble == "doubled":
+            others.append(process(victim["rank"]))
+        elif trouble == "oversized":
+            others.append(process(size, size=size + 1))
+        elif trouble == "replaced":  # By a rank of another job.
+            victim["job"] = 2 + victim["rank"]
+        elif trouble == "stranger":
+            others.append(process(victim["rank"], job=9))
+        elif trouble == "leftover":  # Of an attempt that was killed.
+            others.append(process(victim["rank"], start=-1, killed_after=0.5, driver=0))
+    return ranks + others, not set(troubles) & set(FAULTS)
+
+
+def take_part(index, process, connect, results):
+    variables = {"JOB_ID": process["job"], "PROCID": process["rank"]}
+    variables["STEP_NUM_TASKS"] = process["size"]
+    os.environ.update({f"SLURM_{name}": str(value) for name, value in variables.items()})
+    accel.register_backend(
+        "npu", lambda _: time.sleep(process["driver"]) or card(index + 1), count=lambda: 1
+    )
+    store = connect()
+    time.sleep(max(process["start"], 0))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, process.get("killed_after", 0))
+    began = time.monotonic()
+    report = accel.audit(store=store, timeout=TIMEOUT)
+    results.put((process["job"], report.ok, time.monotonic() - began, str(report)))
+    os._exit(0)
+
+
+def run_case(seed, port, folder):
+    """What is wrong with the outcome, if anything."""
+    processes, is_sound = plan(seed)
+    fork = multiprocessing.get_context("fork")
+    results = fork.SimpleQueue()
+
+    def connect():
+        if seed % 2:
+            return dist.FileStore(os.path.join(folder, str(seed)))
+        return dist.PrefixStore(str(seed), dist.TCPStore("127.0.0.1", port))
+
+    outcomes, statuses = [], []
+    for is_leftover in (True, False):
+        children = [
+            fork.Process(target=take_part, args=(index, process, connect, results))
+            for index, process in enumerate(processes)
+            if (process["start"] < 0) == is_leftover
+        ]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join(4 * TIMEOUT)
+            statuses.append(child.exitcode)
+            child.kill()
+        outcomes = []
+        while not results.empty():
+            outcomes.append(results.get())
+    ours = [ok for job, ok, _, _ in outcomes if job != 9]
+    if not set(statuses) <= {0, -signal.SIGALRM}:
+        problem = f"exit statuses {statuses}"
+    elif any(seconds > TIMEOUT + SLACK for _, _, seconds, _ in outcomes):
+        problem = "too slow"
+    elif any(ok for job, ok, _, _ in outcomes if job == 9):
+        problem = "a stranger passed"
+    elif ours and all(ours) != is_sound:
+        problem = "a sound job failed" if is_sound else "a faulty job passed"
+    else:
+        return None
+    return json.dumps([seed, problem, processes, outcomes], indent=1)
+
+
+@pytest.mark.slow
+def test_no_faulty_job_passes_no_sound_job_fails_and_each_call_ends_in_time(tmp_path):
+    signal.alarm(0)  # Each case has its own limit.
+    assert 0.2 < sum(plan(seed)[1] for seed in range(CASES)) / CASES < 0.8
+    offer(card(1))
+    assert accel.audit().ok  # The children need not import it.
+    fork = multiprocessing.get_context("fork")
+    with concurrent.futures.ProcessPoolExecutor(AT_ONCE, fork) as pool:
+        pool.submit(int).result()  # The workers are forked before the store has a thread.
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        cases = [pool.submit(run_case, seed, store.port, tmp_path) for seed in range(CASES)]
+        problems = [problem for case in cases if (problem := case.result())]
+    assert not problems, f"{len(problems)} of {CASES}:\n" + "\n".join(problems[:3])

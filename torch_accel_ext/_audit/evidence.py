@@ -1,0 +1,98 @@
+"""All that the judge knows of a job: the records, each host's cards, and who is on which."""
+
+import collections
+import json
+from collections.abc import Hashable
+
+from . import identity, schema
+from .exchange import Claim
+from .job import Job
+from .schema import Record
+
+
+class Evidence:
+    """Made in time and memory linear in the number of ranks.
+
+    Attributes:
+        records: The sound ones, by rank. Each `visible` now holds places in its host's `cards`.
+        hosts: Each with its `ranks`, and the `cards` that they see between them.
+        on_device: The records that have a device.
+        in_use: Those, and a copy for each further card that a rank may be on.
+        crowds: The groups of ranks that cannot each have a device of their own.
+    """
+
+    def __init__(self, job: Job, claims: list[Claim], received: dict[int, bytes]) -> None:
+        self.job, self.claims, self.arrived = job, claims, set(received)
+        self.records: list[Record] = []
+        self._hosts: dict[Hashable, Record] = {}
+        self._places: dict[Hashable, dict[Hashable, int]] = collections.defaultdict(dict)
+        self._views: dict[Hashable, tuple[object, list[tuple[Hashable, Record]]]] = {}
+        self._options: dict[int, list[tuple[Hashable, Record]]] = {}  # What each rank may be on.
+        for rank in sorted(received):
+            try:
+                self._add(rank, json.loads(received.pop(rank)))
+            except (ValueError, KeyError, RecursionError):
+                continue  # It has arrived, and has no record.
+        self.hosts = list(self._hosts.values())
+        self.on_device = [record for record in self.records if record["device"]]
+        self._deal()
+
+    def _add(self, rank: int, record: Record) -> None:
+        schema.check_record(record, "")
+        if record["rank"] != rank:
+            raise ValueError(rank)
+        where, cards = (identity.machine(record), record["host"]), record["visible"]
+        # The ranks of a host mostly see the same cards, so that view is worked out once.
+        seen, view = self._views.get(where, (None, []))
+        if seen != (record["masks"], cards):
+            for card in cards:
+                schema.check(card, schema.DEVICE, "")
+            view = [(identity.key(record, card, cards), card) for card in cards]
+            self._views[where] = (record["masks"], cards), view
+        if own := record["device"]:
+            is_known = record["device_known"]
+            self._options[rank] = [(identity.key(record, own, cards), own)] if is_known else view
+        host = self._hosts.setdefault(where, {"host": record["host"], "ranks": [], "cards": []})
+        host["ranks"].append(rank)
+        places = self._places[where]
+        host["cards"] += {key: card for key, card in view if key not in places}.values()
+        record["visible"] = [places.setdefault(key, len(places)) for key, _ in view]
+        self.records.append(record)
+
+    def _deal(self) -> None:
+        """Give each rank a device of its own from among its options, where that can be done."""
+        holders: dict[Hashable, Record] = {}
+        # A rank that knows only a card's address meets the ranks that also know its UUID.
+        at_address: dict[Hashable, Hashable] = {
+            (identity.machine(record), card["pci_bus_id"]): key
+            for record in self.on_device
+            for key, card in self._options[record["rank"]][:1]
+            if card["uuid"] and card["pci_bus_id"]
+        }
+
+        def seat(record: Record, tried: set[Hashable]) -> bool:
+            """Take a free device, or one whose holder can move to another."""
+            for key, card in sorted(self._options[record["rank"]], key=lambda o: o[0] in holders):
+                if (key := at_address.get(key, key)) not in tried:
+                    tried.add(key)
+                    if key not in holders or seat(holders[key], tried):
+                        holders[key], record["device"] = record, dict(card)
+                        return True
+            return False
+
+        crowds: dict[Hashable, dict[int, Record]] = collections.defaultdict(dict)
+        for record in sorted(self.on_device, key=lambda record: not record["device_known"]):
+            # Two devices without an id are never known to be one.
+            is_in_doubt = record["device_known"] and not identity.id_of(record["device"])
+            if not seat(record, tried := set[Hashable]()) and not is_in_doubt:
+                crowd = crowds[frozenset(tried)]
+                crowd.update((r["rank"], r) for r in (*map(holders.__getitem__, tried), record))
+        self.crowds = sorted(
+            ([*crowd.values()] for crowd in crowds.values()), key=lambda c: -len(c)
+        )
+        self.in_use = list(self.on_device)
+        for record in self.on_device:
+            for key, card in self._options[record["rank"]]:
+                if not record["device_known"] and key not in holders:
+                    holders[key] = {**record, "device": card}
+                    self.in_use.append(holders[key])
