@@ -114,6 +114,12 @@ def barrier(port: int, rank: int) -> None:
     store.wait(["done"])
 
 
+def record_and_barrier(port: int, rank: int) -> None:
+    """A floor for the audit: this rank's own report, and no exchange of records."""
+    accel.audit(rank=0, world_size=1)
+    barrier(port, rank)
+
+
 def audit(port: int, rank: int) -> None:
     store = dist.TCPStore("127.0.0.1", port)
     report = accel.audit(store=store, rank=rank, world_size=LIVE_CLIENTS)
@@ -140,8 +146,9 @@ def live_clients() -> tuple[str, bool]:
         processes.append(context.Process(target=client, args=(rank, theirs), daemon=True))
         processes[-1].start()
         pipes.append(ours)
-    runs: dict[str, list[tuple[float, float]]] = {"barrier": [], "audit": []}
-    for work in [barrier, audit] * (REPEATS + 1):
+    works = [barrier, record_and_barrier, audit]
+    runs: dict[str, list[tuple[float, float]]] = {work.__name__: [] for work in works}
+    for work in works * (REPEATS + 1):
         store, began = dist.TCPStore("127.0.0.1", 0, is_master=True), time.monotonic()
         for pipe in pipes:
             pipe.send((work, store.port))
