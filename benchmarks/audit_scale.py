@@ -1,18 +1,22 @@
 """Times the audit of large jobs through a real TCPStore on loopback, and checks the targets."""
 
 import concurrent.futures
+import contextlib
 import gc
+import io
 import json
 import multiprocessing
 import os
 import resource
 import statistics
 import sys
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +25,7 @@ from tabulate import tabulate
 
 import torch_accel_ext as accel
 from torch_accel_ext._audit.exchange import Claim, key
+from torch_accel_ext._cli import main as command_line
 
 SIZES = (1_000, 10_000, 30_000, 100_000)
 LIVE_CLIENTS = 1_000
@@ -52,7 +57,11 @@ def enter_ranks(store: dist.Store, own: dict[str, Any], size: int) -> None:
     for rank in range(1, size):
         if rank == 1 or rank % 8 == 0:
             visible = [card.to_dict() for card in cards(rank)]
-            host = dict.fromkeys(["host", "machine_id"], f"node{rank // 8}") if rank > 1 else {}
+            host = (
+                dict.fromkeys(["host", "node", "machine_id"], f"node{rank // 8}")
+                if rank > 1
+                else {}
+            )
         record = {**own, **host, "rank": rank, "device": visible[rank % 8], "visible": visible}
         store.set(key(None, "record", rank), json.dumps(record))
         claims.append(json.dumps(Claim(rank, rank, size, record["host"], False, True)) + ",")
@@ -105,6 +114,44 @@ def stored_records() -> tuple[str, bool]:
     headers = ["ranks", "audit, s", "fetch and parse, s", "ratio", "µs a rank", "KiB a rank"]
     formats = "", ".2f", ".2f", ".1f", ".0f", ".1f"
     return tabulate(rows, headers, "github", intfmt=",", floatfmt=formats), rows[1][3] <= 2
+
+
+def write_audit(path: Path, size: int, has_changed: bool) -> None:
+    """A stored audit whose hosts are copies of one that was really audited."""
+    with accel.testing.fake_devices(cards(0)):
+        document = accel.audit().to_dict()
+    (own,), records, hosts = document["records"], [], []
+    for first in range(0, size, 8):
+        name, seen = f"node{first // 8}", [card.to_dict() for card in cards(first)]
+        if has_changed and first % 800 == 0:
+            seen[0]["uuid"] = str(uuid.uuid4())
+        hosts.append({"node": name, "ranks": list(range(first, first + 8)), "cards": seen})
+        names = dict.fromkeys(["host", "node", "machine_id"], name)
+        records += [{**own, **names, "rank": first + i, "device": seen[i]} for i in range(8)]
+    document.update(world_size=size, records=records, hosts=hosts)
+    path.write_text(json.dumps(document, indent=2))
+
+
+def stored_audits() -> tuple[str, bool]:
+    rows = []
+    for size in (10_000, 100_000):
+        with tempfile.TemporaryDirectory() as folder:
+            earlier, later = Path(folder, "earlier"), Path(folder, "later")
+            write_audit(earlier, size, has_changed=False)
+            write_audit(later, size, has_changed=True)
+            row = [size, later.stat().st_size / 2**20]
+            for status, arguments in enumerate([["show", later], ["diff", earlier, later]]):
+                seconds = []
+                for _ in range(3):
+                    began = time.perf_counter()
+                    with contextlib.redirect_stdout(io.StringIO()):
+                        assert command_line([*map(str, arguments)]) == status
+                    seconds.append(time.perf_counter() - began)
+                row.append(statistics.median(seconds))
+        rows.append(row)
+    headers = ["ranks", "file, MiB", "show, s", "diff, s"]
+    table = tabulate(rows, headers, "github", intfmt=",", floatfmt=("", ".0f", ".2f", ".2f"))
+    return table, all(large <= 15 * small for small, large in zip(*rows, strict=True))
 
 
 def barrier(port: int, rank: int) -> None:
@@ -201,7 +248,7 @@ def main() -> int:
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"})
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     print(f"torch {torch.__version__}, {accel.get_device_name('cpu')}, median of {REPEATS}\n")
-    results = [live_clients(), stored_records()]
+    results = [live_clients(), stored_records(), stored_audits()]
     load = requests_a_second(100_000, 100)
     results.append((f"100,000 waiting ranks: {load:,.0f} requests a second", load < 25_000))
     for text, is_met in results:

@@ -82,6 +82,25 @@ def made_up(size, change, **options):
     return job([0] * size, store=Changing(), **options)[0]
 
 
+def cluster(hosts, change=lambda host, record: None, ranks=2, cards=4, **options):
+    """Rank 0's report on hosts gpu001 and up, or on those with the given numbers."""
+    numbers = range(1, hosts + 1) if isinstance(hosts, int) else hosts
+
+    def on_its_host(rank, record):
+        host = numbers[rank // ranks]
+        record["visible"] = [
+            as_json(card(8 * host + i, pci=f"0000:4{i}:00.0", total_memory=80 * 2**30), i)
+            for i in range(cards)
+        ]
+        record.update(device=record["visible"][rank % ranks], masks={}, machine_id=f"boot {host}")
+        record.update(node=f"gpu{host:03}", host=f"gpu{host:03}.cluster.test")
+        record.update(torch_version="2.16", runtime_version=None, nccl_version="2.32.3")
+        record["driver_version"] = "595 for CUDA 13.2"
+        change(host, record)
+
+    return made_up(len(numbers) * ranks, on_its_host, **options)
+
+
 def as_json(properties, index=0):
     return {**properties.to_dict(), "device": f"npu:{index}"}
 

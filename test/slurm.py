@@ -11,6 +11,7 @@ import sys
 from helpers import environment, run, wait_for
 
 NODES = ("gpu01", "gpu02")
+NO_PROLOG = "#!/bin/sh\n"
 
 CONFIGURATION = """
 ClusterName=test
@@ -22,6 +23,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
+Prolog={folder}/prolog
 GresTypes=gpu
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
@@ -41,9 +43,13 @@ def cluster(folder):
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/card[0-7]\n")
     for index in range(8):  # Slurm wants a device file for each card.
         (folder / f"card{index}").symlink_to("/dev/null")
-    (folder / "hosts").write_text(f"127.0.0.1 localhost head {' '.join(NODES)}\n")
+    (folder / "prolog").write_text(NO_PROLOG)
+    (folder / "prolog").chmod(0o755)
+    names = " ".join(f"{name} {name}.cluster.test" for name in NODES)
+    (folder / "hosts").write_text(f"127.0.0.1 localhost head {names}\n")
     # Each node is a machine of its own, with a name and a boot id.
-    node = "hostname $0; echo boot-$0 > $0.id; mount --bind $0.id /proc/sys/kernel/random/boot_id"
+    node = "hostname $0.cluster.test; echo boot-$0 > $0.id"
+    node += "; mount --bind $0.id /proc/sys/kernel/random/boot_id"
     script = f"""
         set -e
         hostname head; mount --bind hosts /etc/hosts
@@ -72,6 +78,7 @@ def cluster(folder):
     try:
         wait_for((folder / "up").exists, 30)
         wait_for(lambda: on_head("sinfo", "-ho%D %t", status=None).stdout == "2 idle\n", 60)
+        on_head.prolog = folder / "prolog"
         yield on_head
     finally:
         os.killpg(head.pid, signal.SIGKILL)

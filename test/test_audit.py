@@ -33,7 +33,7 @@ def test_a_lone_process_and_the_stored_format(monkeypatch):
     record = document["records"][0]
     assert (record["pid"], record["torch_version"]) == (os.getpid(), torch.__version__)
     assert record["runtime_version"] == (torch.version.cuda and f"cuda {torch.version.cuda}")
-    record.update(pid=1, torch_version="2.16.0", runtime_version="cuda 13.2")
+    record.update(pid=1, torch_version="2.16.0", runtime_version="cuda 13.2", nccl_version=None)
     made = datetime.datetime.fromisoformat(document["created_at"])
     assert abs(made.timestamp() - time.time()) < 60
     document["created_at"] = "2026-12-25T12:00:00+00:00"
@@ -450,7 +450,7 @@ def test_drivers_are_compared_by_what_both_know(odd, differs):
 
 def test_the_summary_of_a_large_and_broken_job_fits_a_screen():
     def change(rank, record):
-        record.update(host=f"host-{rank // 8}" * 30, torch_version=f"2.{rank % 99}")
+        record.update(node=f"host-{rank // 8}" * 30, torch_version=f"2.{rank % 99}")
         if rank % 7 == 0:
             record.update(status="failed", device=None, error=f"fault {rank}\n" * 50)
         else:
@@ -524,6 +524,8 @@ def test_a_store_that_freezes_or_dies(fate, tmp_path):
         ({"timeout": -1}, ValueError, "timeout"),
         ({"device": 1.0}, TypeError, "device"),
         ({"allow_shared": "no"}, TypeError, "allow_shared"),
+        ({"devices_per_host": True}, TypeError, "devices_per_host"),
+        ({"devices_per_host": 0}, ValueError, "devices_per_host"),
         ({"strict": 1}, TypeError, "strict"),
         ({"store": "tcp://"}, TypeError, "store"),
         ({"store": dist.HashStore()}, ValueError, "rank and world_size"),

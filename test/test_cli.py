@@ -92,6 +92,7 @@ def test_a_hanging_driver_is_a_failure(driver):
         (["--import", "nonesuch"], "cannot import 'nonesuch'"),
         (["--simulate", ""], "needs a name"),
         (["audit", "--timeout", "0"], "timeout must be above 0"),
+        (["audit", "--devices-per-host", "0"], "no whole number above 0"),
         (["audit", "--require-name", "("], "no regular expression"),
         (["--\x1b[2J"], r"unrecognized arguments: --\x1b[2J"),
     ],

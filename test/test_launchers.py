@@ -1,5 +1,7 @@
 """The audit under a real Slurm and a real MPICH, and under other launchers' variables."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -55,7 +57,7 @@ def test_srun_over_two_nodes(head):
         "srun", "-N2", "--ntasks-per-node=2", *on_twins("sh", "-c", choose, "sh", *AUDIT), status=1
     )
     document = json.loads(result.stdout)
-    assert findings(document) == [("shared_device", [2, 3], ["gpu02"])]
+    assert findings(document) == [("shared_device", [2, 3], ["gpu02.cluster.test"])]
     assert [
         (r["machine_id"], r["local_rank"], r["device"]["uuid"]) for r in document["records"]
     ] == [(f"boot-gpu0{1 + rank // 2}", rank % 2, TWINS[min(rank, 2)].uuid) for rank in range(4)]
@@ -118,21 +120,73 @@ def test_a_batch_script_its_steps_at_once_and_launchers_inside_it(head, tmp_path
         *((launcher, 2, True) for launcher in ("slurm", "slurm", "torchrun", "mpich")),
     ]
     assert documents[1]["job_id"] != documents[2]["job_id"]
+    assert len({document["job_id"].partition(".")[0] for document in documents}) == 1
+
+
+def recipe(index):
+    return re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)[index]
+
+
+def audit_command(folder, bad_cards):
+    """A `torch-accel-ext` that sees eight cards, but `bad_cards` on gpu02."""
+    good, bad = (
+        shlex.join(f"{k}={v}" for k, v in variables(c).items()) for c in (EIGHT, bad_cards)
+    )
+    (path := folder / "torch-accel-ext").write_text(f"""#!/bin/sh
+        [ "$SLURMD_NODENAME" = gpu02 ] && export {bad} || export {good}
+        exec {sys.executable} -m torch_accel_ext "$@"
+    """)
+    path.chmod(0o755)
+    return path
+
+
+@contextlib.contextmanager
+def drained_nodes(head):
+    """Gives a function that lists them, and puts them back at the end."""
+
+    def listed():
+        return head("sinfo", "-hNt", "drain", "-o%N").stdout.split()
+
+    try:
+        yield listed
+    finally:
+        head.prolog.write_text(slurm.NO_PROLOG)
+        for name in listed():
+            head("scontrol", "update", f"NodeName={name}", "State=RESUME")
 
 
 @real
-def test_the_sbatch_recipe_stops_a_bad_job(head, tmp_path):
-    (recipe,) = re.findall(
-        r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/launchers.md").read_text(), re.S
-    )
-    (tmp_path / "job").write_text(recipe)
+def test_the_recipes_stop_a_bad_job_and_drain_its_bad_node(head, tmp_path):
+    (tmp_path / "job").write_text(recipe(0))
     (tmp_path / "train.py").write_text("open('trained', 'w')")
-    options = "--nodes=1", "--ntasks-per-node=2", f"--chdir={tmp_path}", tmp_path / "job"
-    assert slurm.run_batch(head, "--gres=gpu:1", *options, env=variables(TWINS)) == 1
-    assert not (tmp_path / "trained").exists()
-    assert slurm.run_batch(head, "--gres=gpu:2", *options, env=variables(TWINS)) == 0
-    assert (tmp_path / "trained").exists()
-    assert len(list(tmp_path.glob("audit-*.json"))) == 2
+    options = "--ntasks-per-node=1", "--gres=gpu:8", f"--chdir={tmp_path}", tmp_path / "job"
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+    def drain(cards):
+        audit_command(tmp_path, cards)
+        status = slurm.run_batch(head, *options, env=env)
+        next(tmp_path.glob("audit-*.json")).replace(tmp_path / "audit.json")
+        head("sh", "-ec", f"cd {tmp_path}\n{recipe(2)}", env=env)
+        return status, (tmp_path / "trained").exists(), listed()
+
+    others = [dataclasses.replace(gpu, uuid=f"0{gpu.uuid[1:]}") for gpu in EIGHT]
+    with drained_nodes(head) as listed:
+        assert drain(others[:7]) == (1, False, ["gpu02"])
+    document = json.loads((tmp_path / "audit.json").read_text())
+    assert findings(document) == [("missing_device", [1], ["gpu02.cluster.test"])]
+    assert head("srun", "--exclude=gpu02", "printenv", "SLURMD_NODENAME").stdout == "gpu01\n"
+    assert drain(others) == (0, True, [])
+
+
+@real
+def test_the_prolog_catches_a_short_node(head, tmp_path):
+    command = audit_command(tmp_path, EIGHT[:7])
+    with drained_nodes(head) as listed:
+        head.prolog.write_text(recipe(1).replace("/opt/venv/bin/torch-accel-ext", str(command)))
+        head("srun", "--nodelist=gpu01", "--gres=gpu:1", "true")
+        assert listed() == []
+        head("sbatch", "--no-requeue", "--nodelist=gpu02", "--output=/dev/null", "--wrap=true")
+        assert wait_for(listed, 60, pause=0.3) == ["gpu02"]
 
 
 @real

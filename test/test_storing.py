@@ -147,7 +147,7 @@ def test_the_text_of_a_stored_audit_stays_text():
         (lambda d: d.update(world_size=10**12), "limit of 500,000"),
         (lambda d: d.update(later=[0] * 500_001), "'later' exceeds the limit of 500,000"),
         (lambda d: d.update(later=json.loads("[" * 600 + "]" * 600)), "limit of 64 levels"),
-        (lambda d: d.update(hosts=[{"host": "a", "ranks": [], "cards": [1]}]), r"cards\[0\] is no"),
+        (lambda d: d.update(hosts=[{"node": "a", "ranks": [], "cards": [1]}]), r"cards\[0\] is no"),
         (lambda d: d["findings"].append(None), r"findings\[1\] is no object"),
         (lambda d: d["findings"][0].update(severity="fatal"), "severity is 'fatal'"),
         (lambda d: d["findings"][0].update(ranks=["0"]), "ranks must hold only int"),

@@ -1,13 +1,16 @@
 """The audit in real jobs on loopback, over the simulated driver and simulated devices."""
 
+import dataclasses
 import json
 import os
 import re
 import socket
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from helpers import (
@@ -97,6 +100,43 @@ def test_a_driver_that_is_broken_everywhere_is_no_cpu_job(case, cold):
     result = cli("audit", "--json", "--timeout", "2", env=env, status=1, timeout=60, cold=cold)
     assert verdict(result.stdout) == [("query_failed", [0])]
     assert cause in result.stdout
+
+
+@cuda
+@at_once([(3, 5), (7, 0), (8, 9), (13, 0)])
+def test_a_card_that_this_torch_has_no_kernels_for(capability):
+    env = variables([dataclasses.replace(T4, capability=capability)])
+    result = cli("audit", "--json", env=env)
+    # torch's own warning, as it starts, is the second opinion.
+    is_unsupported = bool(re.search("not compatible|too old|compute capability", result.stderr))
+    assert verdict(result.stdout) == [("unsupported_device", [0])] * is_unsupported
+    assert is_unsupported == (capability != (8, 9)) or capability == (7, 0)
+
+
+@cuda
+@pytest.mark.slow
+def test_a_rank_that_has_loaded_another_nccl(tmp_path):
+    # A library with NCCL's name and another version. torch needs its other symbols only to exist.
+    path = re.search(r"/\S*/libnccl\.so\.2", Path("/proc/self/maps").read_text())[0]
+    names = set(re.findall(r" T (nccl\w+)", run("nm", "-D", path).stdout)) - {"ncclGetVersion"}
+    code = "".join(f"void {name}(){{}}" for name in names)
+    (tmp_path / "nccl.c").write_text(code + "int ncclGetVersion(int* v) { *v = 22707; return 0; }")
+    other = tmp_path / "libnccl.so.2"
+    run("cc", "-shared", "-fPIC", tmp_path / "nccl.c", f"-Wl,-soname,{other.name}", "-o", other)
+    job = {**variables(TWINS), **job_variables(3)}
+
+    def rank(index):
+        own = {"RANK": index, "LOCAL_RANK": index}
+        if index == 1:
+            own["LD_PRELOAD"] = f"{job['LD_PRELOAD']} {other}"
+        return cli("audit", "--json", env={**job, **own}, cold=index == 1).stdout
+
+    output = in_threads(rank, 3)[0]
+    built_with = ".".join(map(str, torch.cuda.nccl.version()))
+    versions = [record["nccl_version"] for record in json.loads(output)["records"]]
+    assert versions == [built_with, "2.27.7", built_with]
+    assert verdict(output) == [("mixed_software", [1])]
+    assert "and NCCL 2.27.7 on rank 1" in output
 
 
 def two_nodes(arguments, envs, status):

@@ -22,6 +22,7 @@ from ._api import (
     list_devices,
     register_backend,
 )
+from ._audit.compare import Change
 from ._audit.report import AuditReport, Finding, Group
 from ._errors import NoAcceleratorError, UnsupportedBackendError
 from ._properties import DeviceProperties
@@ -40,7 +41,7 @@ def _allow_in_checkpoints(*classes: type) -> None:
     torch.serialization.add_safe_globals([*others, *classes])
 
 
-_allow_in_checkpoints(DeviceProperties, AuditReport, Finding, Group)
+_allow_in_checkpoints(DeviceProperties, AuditReport, Finding, Group, Change)
 
 if TYPE_CHECKING:
     from . import testing
@@ -61,6 +62,7 @@ else:
 
 __all__ = [
     "AuditReport",
+    "Change",
     "Device",
     "DeviceProperties",
     "Finding",

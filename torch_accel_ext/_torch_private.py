@@ -8,6 +8,7 @@ dynamo and so take seconds.
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -246,6 +247,15 @@ def temporary_kernels() -> Any:
 
 def _values_in(module: str) -> list[object]:
     return list(vars(sys.modules[module]).values()) if module in sys.modules else []
+
+
+def has_kernels(major: int, minor: int) -> bool:
+    """Whether torch starts on such a CUDA device without warning that it was not built for it."""
+    built = [int(number) for number in re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if fits := getattr(torch.cuda, "_code_compatible_with_device", None):
+        return not built or any(fits(10 * major + minor, code) for code in built)
+    # Older releases have no function for their rule.
+    return not built or (10 * major + minor >= min(built) and major in {n // 10 for n in built})
 
 
 def default_store() -> Any:

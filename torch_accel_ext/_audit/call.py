@@ -15,13 +15,14 @@ import torch.distributed as dist
 from .._api import Device
 from .._child import check_timeout
 from .._resolve import split
-from . import checks, launchers
+from . import judge, launchers
 from .deadline import TOO_LATE, Deadline, in_background
 from .evidence import Evidence
 from .exchange import Claim, Exchange
 from .job import locate
 from .record import BY_LOCAL_RANK, OwnRecord
 from .report import AuditReport, Finding, decode, encode
+from .rules import Rules
 
 # A rank reports the job's verdict, or reads it, or has only a view of its own.
 Role: TypeAlias = Literal["reporter", "reader", "outsider"]
@@ -38,6 +39,7 @@ def audit(
     require_name: str | re.Pattern[str] | None = None,
     allow_shared: bool = False,
     strict: bool = False,
+    devices_per_host: int | None = None,
 ) -> AuditReport:
     """Compare the hardware of all ranks. Every rank calls this, and all get the same verdict.
 
@@ -55,11 +57,14 @@ def audit(
         require_name: A regular expression to search for in each device's name.
         allow_shared: Make `shared_device` a warning.
         strict: Make a warning fail the audit too.
+        devices_per_host: How many devices each host's ranks must see between them. Each of those
+            is then judged, whether or not a rank uses it.
 
     For the arguments after `timeout`, only rank 0's values are used.
     """
     split(device)  # A malformed argument is the caller's mistake, not a finding.
-    rules = {"require_name": require_name, "allow_shared": allow_shared, "strict": strict}
+    rules: dict[str, Any] = {"require_name": require_name, "devices_per_host": devices_per_host}
+    rules.update(allow_shared=allow_shared, strict=strict)
     return Call(timeout, rules, store=store, rank=rank, world_size=world_size).run(device)
 
 
@@ -68,7 +73,7 @@ class Call:
 
     def __init__(self, timeout: float, rules: dict[str, Any], **job: Any) -> None:
         check_timeout(timeout)
-        self.deadline, self._rules = Deadline(timeout), checks.Rules(**rules)
+        self.deadline, self._rules = Deadline(timeout), Rules(**rules)
         self.job = locate(**job)
         self.own = OwnRecord(self.job.rank, launchers.local_rank(self.job.place), self.deadline)
         self._report: AuditReport | None = None
@@ -91,7 +96,7 @@ class Call:
             raise
         self.deadline.expire()
         trouble = exchange.result() if exchange.done() else self.job.explain(TimeoutError(TOO_LATE))
-        return self._report or self._alone(checks.unreachable(self.job, self.own.value, trouble))
+        return self._report or self._alone(judge.unreachable(self.job, self.own.value, trouble))
 
     def _keep_trying(self) -> str:
         """Returns the trouble as text: an exception would keep the store alive."""
@@ -112,7 +117,7 @@ class Call:
         verdict = exchange.agree(self._judge)
         report = self._judged if exchange.has_judged else decode(verdict)
         if report.ok and exchange.ticket > report.world_size:
-            self._alone(checks.surplus(report.world_size, self.own.value))
+            self._alone(judge.surplus(report.world_size, self.own.value))
         elif not exchange.has_judged:
             self._settle(report, "reader")
         else:  # Ranks that come after a verdict judge among themselves. Theirs must not replace it.
@@ -125,13 +130,16 @@ class Call:
             )
 
     def _judge(self, claims: list[Claim], records: dict[int, bytes]) -> bytes:
-        self._judged = checks.judge(Evidence(self.job, claims, records), self._rules)
+        self._judged = judge.judge(self._evidence(claims, records), self._rules)
         return encode(self._judged)
+
+    def _evidence(self, claims: list[Claim], records: dict[int, bytes]) -> Evidence:
+        return Evidence(self.job, claims, records, bool(self._rules.devices_per_host))
 
     def _alone(self, fault: Finding | None = None) -> AuditReport:
         """The report of a lone process, or of a rank that has no verdict of the job's."""
         own = {0: json.dumps(self.own.value).encode()} if self.job.rank == 0 else {}
-        report = checks.judge(Evidence(self.job, [], own), self._rules, fault)
+        report = judge.judge(self._evidence([], own), self._rules, fault)
         return self._settle(report, "reporter" if self.job.rank == 0 else "outsider")
 
     def _settle(self, report: AuditReport, role: Role) -> AuditReport:

@@ -9,39 +9,45 @@ from .exchange import Claim
 from .job import Job
 from .schema import Record
 
+_Cards = list[tuple[Hashable, Record]]  # Each with its key from `identity`.
+
 
 class Evidence:
     """Made in time and memory linear in the number of ranks.
 
     Attributes:
         records: The sound ones, by rank. Each `visible` now holds places in its host's `cards`.
-        hosts: Each with its `ranks`, and the `cards` that they see between them.
+        hosts: Each with its `node`, its `ranks`, and the `cards` that they see between them.
         on_device: The records that have a device.
-        in_use: Those, and a copy for each further card that a rank may be on.
+        in_use: Those, and a copy for each further card that is judged.
         crowds: The groups of ranks that cannot each have a device of their own.
     """
 
-    def __init__(self, job: Job, claims: list[Claim], received: dict[int, bytes]) -> None:
+    def __init__(
+        self, job: Job, claims: list[Claim], received: dict[int, bytes], judges_all_cards: bool
+    ) -> None:
         self.job, self.claims, self.arrived = job, claims, set(received)
         self.records: list[Record] = []
         self._hosts: dict[Hashable, Record] = {}
         self._places: dict[Hashable, dict[Hashable, int]] = collections.defaultdict(dict)
-        self._views: dict[Hashable, tuple[object, list[tuple[Hashable, Record]]]] = {}
-        self._options: dict[int, list[tuple[Hashable, Record]]] = {}  # What each rank may be on.
+        self._views: dict[Hashable, tuple[object, _Cards]] = {}  # The last one on each host.
+        self._sights: dict[int, _Cards] = {}  # What each rank sees.
+        self._options: dict[int, _Cards] = {}  # What each rank may be on.
         for rank in sorted(received):
             try:
                 self._add(rank, json.loads(received.pop(rank)))
-            except (ValueError, KeyError, RecursionError):
+            except (ValueError, RecursionError):
                 continue  # It has arrived, and has no record.
         self.hosts = list(self._hosts.values())
+        self._drop_inherited_names()
         self.on_device = [record for record in self.records if record["device"]]
-        self._deal()
+        self._deal(judges_all_cards)
 
     def _add(self, rank: int, record: Record) -> None:
         schema.check_record(record, "")
-        if record["rank"] != rank:
+        if record["rank"] != rank or not record.keys() >= schema.RECORD.keys():
             raise ValueError(rank)
-        where, cards = (identity.machine(record), record["host"]), record["visible"]
+        where, cards = identity.host(record), record["visible"]
         # The ranks of a host mostly see the same cards, so that view is worked out once.
         seen, view = self._views.get(where, (None, []))
         if seen != (record["masks"], cards):
@@ -49,17 +55,26 @@ class Evidence:
                 schema.check(card, schema.DEVICE, "")
             view = [(identity.key(record, card, cards), card) for card in cards]
             self._views[where] = (record["masks"], cards), view
+        self._sights[rank] = view
         if own := record["device"]:
             is_known = record["device_known"]
             self._options[rank] = [(identity.key(record, own, cards), own)] if is_known else view
-        host = self._hosts.setdefault(where, {"host": record["host"], "ranks": [], "cards": []})
+        host = self._hosts.setdefault(where, {"node": where[1], "ranks": [], "cards": []})
         host["ranks"].append(rank)
         places = self._places[where]
         host["cards"] += {key: card for key, card in view if key not in places}.values()
         record["visible"] = [places.setdefault(key, len(places)) for key, _ in view]
         self.records.append(record)
 
-    def _deal(self) -> None:
+    def _drop_inherited_names(self) -> None:
+        """mpiexec passes its own node's variables on to other machines."""
+        machines = collections.Counter(host["node"] for host in self.hosts)
+        for record in self.records:
+            if machines[identity.node(record)] > 1:
+                self._hosts[identity.host(record)]["node"] = record["host"]
+                record["node"] = record["host"]
+
+    def _deal(self, judges_all_cards: bool) -> None:
         """Give each rank a device of its own from among its options, where that can be done."""
         holders: dict[Hashable, Record] = {}
         # A rank that knows only a card's address meets the ranks that also know its UUID.
@@ -91,8 +106,9 @@ class Evidence:
             ([*crowd.values()] for crowd in crowds.values()), key=lambda c: -len(c)
         )
         self.in_use = list(self.on_device)
-        for record in self.on_device:
-            for key, card in self._options[record["rank"]]:
-                if not record["device_known"] and key not in holders:
+        for record in self.records:
+            is_judged = judges_all_cards or (record["device"] and not record["device_known"])
+            for key, card in self._sights[record["rank"]] if is_judged else ():
+                if key not in holders:
                     holders[key] = {**record, "device": card}
                     self.in_use.append(holders[key])

@@ -18,8 +18,7 @@ MOST_OF_A_KIND = 16
 _GLOBAL_ID = re.compile("|".join(kind.global_id.pattern for kind in BUILT_IN if kind.global_id))
 _INSTANCES = tuple(kind.partition_prefix for kind in BUILT_IN if kind.partition_prefix)
 _SHARING_VENDORS = {kind.vendor for kind in BUILT_IN if kind.partitions_may_share_an_id}
-# ECC and the driver keep up to a sixteenth of one model's memory.
-_SAME_MEMORY_TENTHS = 11
+WITHOUT_DEVICE = {"no_accelerator": "no accelerator", "failed": "query failed"}
 
 
 def group(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
@@ -32,6 +31,14 @@ def group(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key
 
 def machine(record: Record) -> str:
     return str(record.get("machine_id") or record["host"])
+
+
+def node(record: Record) -> str:
+    return str(record.get("node") or record["host"])
+
+
+def host(record: Record) -> tuple[str, str]:
+    return machine(record), node(record)
 
 
 def is_instance(card: Record) -> bool:
@@ -57,6 +64,10 @@ def key(record: Record, card: Record, visible: list[Record]) -> Hashable:
     return machine(record), own_id
 
 
+def build(record: Record) -> tuple[str, str]:
+    return record["torch_version"], record["runtime_version"] or ""
+
+
 def driver(record: Record) -> tuple[str, str]:
     """The parts of "595.45.04 for CUDA 13.2". A host may know only one of them."""
     module, cuda, version = (record.get("driver_version") or "").partition("CUDA ")
@@ -79,9 +90,8 @@ def alike(records: list[Record], facts: Callable[[Record], _Facts]) -> dict[_Fac
 
 def groups(records: list[Record]) -> list[tuple[str, tuple[int, ...]]]:
     """The ranks on each kind of hardware, and those without any. The most common comes first."""
-    labels = {"no_accelerator": "no accelerator", "failed": "query failed"}
     kinds = by_hardware([record for record in records if record["device"]])
-    without = group((r for r in records if not r["device"]), lambda r: labels[r["status"]])
+    without = group((r for r in records if not r["device"]), lambda r: WITHOUT_DEVICE[r["status"]])
     found = [(shorten(text, 100), ranks(same)) for text, same in (*kinds.items(), *without.items())]
     found.sort(key=lambda each: (-len(each[1]), each[1][0]))
     if rest := sorted(rank for _, some in found[MOST_OF_A_KIND:] for rank in some):
@@ -108,12 +118,28 @@ def by_hardware(records: list[Record]) -> dict[str, list[Record]]:
 def _variants(namesakes: list[Record]) -> dict[_Facts, list[Record]]:
     rounded, smallest = {}, 0
     for size in sorted({record["device"]["total_memory"] or 0 for record in namesakes}):
-        smallest = smallest if size * 10 <= smallest * _SAME_MEMORY_TENTHS else size
-        rounded[size] = f"{smallest / 2**30:.3g} GiB" if 0 < size < 2**63 else ""
+        smallest = smallest if is_same_memory(smallest, size) else size
+        rounded[size] = memory(smallest)
 
     def facts(record: Record) -> _Facts:
         card = record["device"]
-        units = f"{card['compute_units']} compute units" if card.get("compute_units") else ""
-        return card.get("architecture") or "", units, rounded[card["total_memory"] or 0]
+        return (
+            card.get("architecture") or "",
+            compute_units(card),
+            rounded[card["total_memory"] or 0],
+        )
 
     return alike(namesakes, facts)
+
+
+def is_same_memory(smaller: int, larger: int) -> bool:
+    """ECC and the driver keep up to a sixteenth of one model's memory. We allow a tenth."""
+    return 10 * larger <= 11 * smaller
+
+
+def memory(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB" if 0 < size < 2**63 else ""
+
+
+def compute_units(card: Record) -> str:
+    return f"{card['compute_units']} compute units" if card.get("compute_units") else ""

@@ -85,6 +85,18 @@ def local_rank(place: Place | None) -> int | None:
     return _index("LOCAL_RANK") if place is None or place.local_rank is None else place.local_rank
 
 
+def node_name() -> str:
+    """What the scheduler calls this machine, if it says. A pod gets NODE_NAME only if it asks."""
+    return _text("SLURMD_NODENAME NODE_NAME")
+
+
+def job_name(place: Place | None) -> str | None:
+    """For the report. Slurm's id is the one that an operator can look up."""
+    if _text("SLURM_JOB_ID"):
+        return ".".join(filter(None, map(_text, ("SLURM_JOB_ID", "SLURM_STEP_ID"))))
+    return place.job_id if place and place.job_id != "none" else None  # That is torchrun's default.
+
+
 def find() -> Place | None:
     """This process's place under the innermost launcher, if there is one."""
     places = [place for launcher in _LAUNCHERS if (place := _read(launcher))]

@@ -13,8 +13,10 @@ import torch
 
 from .. import _resolve
 from .._backends import BUILT_IN, VISIBILITY_VARIABLES
+from .._backends.cuda import loaded_nccl_version
 from .._errors import DriverError, NoAcceleratorError
 from .._text import shorten
+from . import launchers
 from .deadline import TOO_LATE, Deadline, call_in_time, is_from_a_signal
 from .schema import Record
 
@@ -35,7 +37,8 @@ class OwnRecord:
         self.value: Record = {
             "rank": rank,
             "local_rank": local_rank,
-            "host": socket.gethostname(),
+            "host": (host := socket.gethostname()),
+            "node": launchers.node_name() or host,
             "machine_id": _boot_id(),
             "pid": os.getpid(),
             "status": "failed",
@@ -48,6 +51,8 @@ class OwnRecord:
             "torch_version": str(torch.__version__),
             "runtime_version": ", ".join(runtimes) or None,
             "driver_version": None,
+            "nccl_version": loaded_nccl_version(),
+            "lacks_kernels": [],
             "masks": {n: os.environ[n] for n in VISIBILITY_VARIABLES if n in os.environ},
         }
 
@@ -57,9 +62,9 @@ class OwnRecord:
         if self._count:
             # Another rank's card that hangs must leave this rank time to answer.
             failure = _try(lambda: self._ask(self._describe_all, self._deadline.until_cutoff() / 2))
-            news["visible"] = [
-                d.to_dict() for _, d in sorted(self._devices.described.copy().items())
-            ]
+            seen = [found for _, found in sorted(self._devices.described.copy().items())]
+            news["visible"] = [found.to_dict() for found in seen]
+            news |= _try(lambda: {"lacks_kernels": self._devices.backend.lacking_kernels(seen)})
             news["visible_error"] = failure.get("error")
         self.value = {**self.value, **news}
         self.is_final.set()

@@ -1,21 +1,16 @@
 """The result of an audit, for programs and for people."""
 
-import collections
-import itertools
 import json
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .._text import shorten
-from . import ranges, stored
-from .ranges import counted
+from . import compare, ranges, stored, summary
+from .hosts import gather
 from .schema import SCHEMA_VERSION, Record
 
-_WIDTH = 100
-_HEIGHT = 24
-_GROUPS_SHOWN = 4
+_DETAILS = "created_at", "launcher", "job_id", "rules"
+_LISTS = "suspect_nodes", "overview"
 
 
 @dataclass(frozen=True)
@@ -52,10 +47,12 @@ class AuditReport:
         strict: Whether a warning fails the audit too.
         created_at: When the verdict was reached, in ISO 8601.
         launcher: "torchrun", "slurm", "mpich", "openmpi", "pals" or "jsrun".
-        job_id: The launcher's name for the job, such as Slurm's "JOB.STEP".
+        job_id: Slurm's "JOB.STEP", or else the launcher's name for the job.
         extra: The keys of a stored audit that `from_dict` did not know. `to_dict` gives them back.
         hosts: Beside `records`, each host's `ranks` and the `cards` that they see between them.
-        notes: Lines of the summary that are no findings.
+        rules: The caller's arguments from `require_name` on.
+        suspect_nodes: The nodes in which a fault lies, sorted, as the scheduler calls them.
+        overview: The summary's lines above the findings.
         extra_within: Like `extra`, for the findings and groups.
     """
 
@@ -70,7 +67,9 @@ class AuditReport:
     extra: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     # An older pickle lacks the fields from here on, so each needs a default in the class.
     hosts: Sequence[Record] = field(default=(), repr=False, compare=False)
-    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    rules: Record | None = field(default=None, repr=False, compare=False)
+    suspect_nodes: tuple[str, ...] = field(default=(), compare=False)
+    overview: tuple[str, ...] = field(default=(), repr=False, compare=False)
     extra_within: dict[object, Record] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -83,6 +82,22 @@ class AuditReport:
         if not self.ok:
             raise RuntimeError(str(self))
 
+    def diff(self, earlier: "AuditReport") -> list[compare.Change]:
+        """What has changed since an earlier audit, in the hosts, their cards and their software.
+
+        Raises:
+            ValueError: One of the two has no records, as it is not from the rank that judged.
+        """
+        if not isinstance(earlier, AuditReport):
+            raise TypeError(f"earlier must be an AuditReport, not {type(earlier).__name__}")
+        for name, report in (("the earlier", earlier), ("this", self)):
+            if not report.records:
+                raise ValueError(
+                    f"{name} report has no records: only the rank that judged has them"
+                )
+        before, after = (gather(report.records, report.hosts) for report in (earlier, self))
+        return compare.changes((earlier.world_size, self.world_size), before, after)
+
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON values, in the format of docs/audit.md."""
 
@@ -93,12 +108,12 @@ class AuditReport:
             "schema_version": SCHEMA_VERSION,
             "world_size": self.world_size,
             "ok": self.ok,
-            **{key: getattr(self, key) for key in ("strict", "created_at", "launcher", "job_id")},
+            **{key: getattr(self, key) for key in ("strict", *_DETAILS)},
             "records": self.records,
             "findings": [whole(finding, finding.to_dict()) for finding in self.findings],
             "groups": [whole(g, {"description": g[0], "ranks": list(g[1])}) for g in self.groups],
             "hosts": list(self.hosts),
-            "notes": list(self.notes),
+            **{key: list(getattr(self, key)) for key in _LISTS},
             **(self.extra or {}),
         }
 
@@ -118,13 +133,13 @@ class AuditReport:
         unknown = [_unknown(finding, stored.FINDING) for finding in audit["findings"]]
         unknown += [_unknown(group, stored.GROUP) for group in audit["groups"]]
         within = {p: keys for p, keys in zip([*findings, *groups], unknown, strict=True) if keys}
-        details: Record = {key: audit.get(key) for key in ("created_at", "launcher", "job_id")}
+        details: Record = {key: audit.get(key) for key in _DETAILS}
+        details.update((key, tuple(audit[key])) for key in _LISTS)
         report = cls(
             *(audit["world_size"], findings, groups, audit["records"], bool(audit.get("strict"))),
             **details,
             extra=_unknown(audit, stored.AUDIT) or None,
             hosts=audit["hosts"],
-            notes=tuple(audit["notes"]),
             extra_within=within or None,
         )
         if audit["ok"] != report.ok:
@@ -136,27 +151,8 @@ class AuditReport:
 
     def __str__(self) -> str:
         """A summary of at most 24 lines of 100 characters, whatever the size of the job."""
-        counts = collections.Counter(finding.severity for finding in self.findings)
-        tally = shorten(", ".join(counted(n, name) for name, n in sorted(counts.items())), 40)
-        tally += ", failed as strict" * (not self.ok and not counts["error"])
-        lines = [f"Hardware audit of {counted(self.world_size, 'rank')}: {tally or 'ok'}"]
-        for group in self.groups[:_GROUPS_SHOWN]:
-            lines.append(shorten(f"  {ranges.phrase(group.ranks)}: {group.description}", _WIDTH))
-        if others := self.groups[_GROUPS_SHOWN:]:
-            lines.append(f"  and {counted(sum(len(g.ranks) for g in others), 'other rank')}")
-        lines += [shorten(f"  {note}", _WIDTH) for note in self.notes[:1]]
-        # Each kind gets a place before any kind gets a second.
-        turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-        shown = sorted(enumerate(self.findings), key=lambda each: next(turns[each[1].kind]))[:8]
-        for _, finding in sorted(shown):
-            text = shorten(f"{finding.severity} {finding.kind}: {finding.message}", 1000)
-            room = (_HEIGHT - 2 - _GROUPS_SHOWN - 2) // len(shown)
-            lines += textwrap.wrap(
-                text, _WIDTH, subsequent_indent="  ", max_lines=room, break_on_hyphens=False
-            )
-        if hidden := len(self.findings) - len(shown):
-            lines.append(f"and {counted(hidden, 'more finding')} in the JSON form")
-        return "\n".join(lines)
+        above = self.overview or summary.by_ranks(self.groups)
+        return summary.render(self.world_size, self.ok, above, [*map(vars, self.findings)])
 
 
 def _unknown(entry: Record, known: Mapping[str, object]) -> Record:
@@ -178,4 +174,4 @@ def decode(verdict: bytes) -> AuditReport:
         for f in fields["findings"]
     ]
     fields["groups"] = [Group(text, ranges.unpack(ranks)) for text, ranks in fields["groups"]]
-    return AuditReport(**fields | {"notes": tuple(fields["notes"])})
+    return AuditReport(**fields | {key: tuple(fields[key]) for key in _LISTS})

@@ -19,16 +19,17 @@ DEVICE: Shape = {
     "compute_units": (int, NULL, ABSENT),
     "is_integrated": (bool, NULL, ABSENT),
 }
-_RECORD: Shape = {
+RECORD: Shape = {
     **dict.fromkeys(["rank", "pid"], (int,)),
     **dict.fromkeys(["host", "status", "torch_version"], (str,)),
     **dict.fromkeys(["error", "runtime_version"], (str, NULL)),
     **dict.fromkeys(["machine_id", "driver_version", "visible_error"], (str, NULL, ABSENT)),
+    **dict.fromkeys(["node", "nccl_version"], (str, NULL, ABSENT)),
     "local_rank": (int, NULL),
     "device": (dict, NULL),
     "device_passed": (bool,),
     "device_known": (bool, ABSENT),
-    "visible": (list, ABSENT),
+    **dict.fromkeys(["visible", "lacks_kernels"], (list, ABSENT)),
     "masks": (dict,),
 }
 
@@ -49,7 +50,7 @@ def check_choice(owner: Record, key: str, choices: tuple[str, ...], path: str) -
 
 
 def check_record(record: Any, path: str) -> None:
-    check(record, _RECORD, path)
+    check(record, RECORD, path)
     check_choice(record, "status", ("ok", "no_accelerator", "failed"), path)
     if record["status"] == "ok":
         check(record["device"], DEVICE, f"{path}device.")

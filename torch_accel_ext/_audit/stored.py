@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import identity
+from . import hosts, identity, summary, suspects
 from .schema import (
     ABSENT,
     DEVICE,
@@ -22,9 +22,10 @@ _PLAIN = {str, int, bool, NULL}
 AUDIT: Shape = {
     **dict.fromkeys(["schema_version", "world_size"], (int,)),
     **dict.fromkeys(["records", "findings"], (list,)),
-    **dict.fromkeys(["groups", "hosts", "notes"], (list, ABSENT)),
+    **dict.fromkeys(["groups", "hosts", "suspect_nodes", "overview"], (list, ABSENT)),
     **dict.fromkeys(["created_at", "launcher", "job_id"], (str, NULL, ABSENT)),
     "ok": (bool,),
+    "rules": (dict, NULL, ABSENT),
     "strict": (bool, NULL, ABSENT),
 }
 FINDING: Shape = {
@@ -33,7 +34,7 @@ FINDING: Shape = {
     "hosts": (list, ABSENT),
 }
 GROUP: Shape = {"description": (str,), "ranks": (list,)}
-_HOST: Shape = {"host": (str,), "ranks": (list,), "cards": (list,)}
+_HOST: Shape = {"node": (str,), "ranks": (list,), "cards": (list,)}
 
 
 def read(document: object) -> Record:
@@ -65,14 +66,14 @@ def _copy(value: Any, levels: int, key: object) -> Any:
 
 
 def _complete(audit: Record) -> Record:
-    size, records, hosts = audit["world_size"], audit["records"], {}
+    size, records, names = audit["world_size"], audit["records"], {}
     for place, record in enumerate(records):
         check_record(record, path := f"records[{place}].")
-        if record["rank"] in hosts or not 0 <= record["rank"] < size:
+        if record["rank"] in names or not 0 <= record["rank"] < size:
             raise ValueError(f"{path}rank is there twice, or is not below world_size")
         if audit["ok"] and record["status"] == "failed":
             raise ValueError(f"ok is True, but {path}status is failed")
-        hosts[record["rank"]] = record["host"]
+        names[record["rank"]] = record["host"]
     if audit["ok"] and 0 < len(records) < size:  # Only the rank that judged has records.
         raise ValueError(f"ok is True, but records has {len(records)} of {size} ranks")
     if "groups" not in audit:
@@ -83,12 +84,18 @@ def _complete(audit: Record) -> Record:
             _check_items(entry, "ranks", int, path)
     for place, finding in enumerate(audit["findings"]):
         check_choice(finding, "severity", ("error", "warning"), path := f"findings[{place}].")
-        finding.setdefault("hosts", sorted({hosts[r] for r in finding["ranks"] if r in hosts}))
+        finding.setdefault("hosts", sorted({names[r] for r in finding["ranks"] if r in names}))
         _check_items(finding, "hosts", str, path)
     for place, host in enumerate(audit["hosts"]):
         for index, card in enumerate(host["cards"]):
             check(card, DEVICE, f"hosts[{place}].cards[{index}].")
-    _check_items(audit, "notes", str, "")
+    if "suspect_nodes" not in audit:
+        by_host = hosts.gather(records, audit["hosts"])
+        audit["suspect_nodes"] = suspect_nodes = [*suspects.find(audit["findings"], by_host)]
+        groups = [(group["description"], group["ranks"]) for group in audit["groups"]]
+        audit.setdefault("overview", [*summary.overview(groups, by_host, suspect_nodes)])
+    for name in ("suspect_nodes", "overview"):
+        _check_items(audit, name, str, "")
     return audit
 
 

@@ -86,6 +86,10 @@ class Backend:
         """Called after `describe`."""
         return None
 
+    def lacking_kernels(self, devices: list[DeviceProperties]) -> list[str]:
+        """The architectures among these that torch, by its own rule, was not built for."""
+        return []
+
     def name_alone(self, index: int) -> str:
         """The name by another way, if there is one. Called after `describe` has raised."""
         return ""

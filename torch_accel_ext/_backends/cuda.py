@@ -1,6 +1,7 @@
 """NVIDIA GPUs, from the driver. Where that is not what torch runs on, torch answers alone."""
 
 import contextlib
+import ctypes
 import dataclasses
 import os
 import re
@@ -103,6 +104,10 @@ class CudaBackend(TorchCudaBackend):
             return None
         return " for ".join(filter(None, [kernel_module_version("nvidia"), libcuda.version()]))
 
+    def lacking_kernels(self, devices: list[DeviceProperties]) -> list[str]:
+        kinds = {d.architecture: d.capability for d in devices if d.architecture and d.capability}
+        return sorted(name for name, pair in kinds.items() if not _torch_private.has_kernels(*pair))
+
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
         devices = self._devices(timeout)
         if devices is not None:
@@ -156,3 +161,14 @@ class CudaBackend(TorchCudaBackend):
             l2_cache_size=found.l2_cache_size,
             is_integrated=bool(found.integrated),
         )
+
+
+def loaded_nccl_version() -> str | None:
+    """Such as "2.27.7". torch.cuda.nccl.version() tells only what torch was built with."""
+    code = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libnccl.so.2", getattr(os, "RTLD_NOLOAD", 0)).ncclGetVersion(
+            ctypes.byref(code)
+        )
+    number = code.value
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}" if number else None

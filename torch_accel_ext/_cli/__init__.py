@@ -1,6 +1,10 @@
-"""The command line. Exit status 0 is fine, 1 is a finding or a failure, 2 is a wrong call."""
+"""The command line. Exit status 0 is fine, 1 is a finding or a failure, 2 is a wrong call.
+
+For `show` and `diff`, as for diff(1), any failure is 2.
+"""
 
 import argparse
+import contextlib
 import importlib
 import io
 import re
@@ -16,13 +20,15 @@ from .._child import check_timeout
 from .._text import printable
 from .._version import __version__
 from ..testing import simulate
-from . import auditing, building, listing, verifying
+from . import auditing, building, listing, reading, verifying
 from .output import drop_stdout, notice
 
 _COMMANDS = {
     "list": (listing.run, "list the accelerator's devices (the default)"),
     "verify": (verifying.run, "compare names and identities with nvidia-smi or xpu-smi"),
     "audit": (auditing.run, "compare the hardware of a job's ranks; use torchrun, srun or mpiexec"),
+    "show": (reading.show, "print a stored audit"),
+    "diff": (reading.diff, "say what differs between two stored audits; exit with 1 if anything"),
     "build": (building.run, "compile the extension for this torch, unless that is done"),
 }
 
@@ -38,6 +44,13 @@ def _seconds(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return float(text)
+
+
+def _count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is no whole number above 0")
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -86,6 +99,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--require-name", type=_pattern, metavar="REGEX", help="what each name must contain")
     add("--allow-shared", action="store_true", help="only warn of ranks that share a device")
     add("--strict", action="store_true", help="fail on a warning too")
+    add(
+        "--devices-per-host", type=_count, metavar="N", help="require N devices, and judge them all"
+    )
+    for name, files in (("show", ["file"]), ("diff", ["earlier", "later"])):
+        add = commands[name].add_argument
+        add("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+        for file in files:
+            add(file, metavar=file.upper(), help="an audit's JSON, or - for standard input")
+    commands["show"].add_argument(
+        "--suspect-nodes", action="store_true", help="print only the nodes at fault, for scontrol"
+    )
     commands["build"].add_argument(
         "--in-package", action="store_true", help="put the binary where every user finds it"
     )
@@ -101,6 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def both(name: str) -> list[str]:
         return (vars(options)[f"{name}_before"] or []) + (vars(options).get(f"{name}_after") or [])
 
+    failure = 2 if options.command in ("show", "diff") else 1
     options.simulated = bool(both("simulate"))
     try:
         for module in both("import"):
@@ -117,8 +142,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(end="", flush=True)  # Unlike sys.stdout.flush(), this allows a closed stdout.
     except BrokenPipeError:
         drop_stdout()
-        return 1
+        return failure
     except (RuntimeError, OSError, ValueError) as error:
         notice(f"error: {error}")
-        return 1
+        return failure
     return status

@@ -16,6 +16,7 @@ from .output import SIMULATED, drop_stdout, notice, print_json
 from .saving import save
 
 _SECONDS_TO_FINISH = 5
+_RULES = "require_name", "allow_shared", "strict", "devices_per_host"
 
 
 def run(options: argparse.Namespace) -> int:
@@ -56,8 +57,7 @@ def run(options: argparse.Namespace) -> int:
 
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(warn_of_an_old_file)
-        rules = {name: vars(options)[name] for name in ("require_name", "allow_shared", "strict")}
-        call = Call(options.timeout, rules)
+        call = Call(options.timeout, {name: vars(options)[name] for name in _RULES})
         cleanup.callback(_after(call.deadline.left() + _SECONDS_TO_FINISH, watch_the_driver).cancel)
         if call.job.rank == 0:
             # A launcher ends all ranks as soon as one fails. The report must get out first.

@@ -1,0 +1,322 @@
+"""Counting cards, suspect nodes and comparing audits. The ranks are threads, on made-up hosts."""
+
+import dataclasses
+import json
+import os
+import re
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+import torch_accel_ext as accel
+from helpers import ROOT, environment
+from jobs import as_json, card, cluster, job, offer, verdict
+
+CARDS = 4
+FAILED = {"status": "failed", "error": "CUDA error 999", "device": None, "visible": []}
+EMPTY = {**FAILED, "status": "no_accelerator", "error": "no device was visible"}
+
+
+def on(hosts, *changes):
+    def change(host, record):
+        for each in changes if host in hosts else ():
+            record.update(each) if isinstance(each, dict) else each(record)
+
+    return change
+
+
+def lose_a_card(record):
+    del record["visible"][-1]
+
+
+def cards_become(indices=range(8), **fields):
+    return lambda record: [
+        c.update(fields) for i, c in enumerate(record["visible"]) if i in indices
+    ]
+
+
+def masked(count):
+    def change(record):
+        record["masks"] = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}
+        record["visible"] = record["visible"][:count]
+        record["device"] = record["visible"][min(record["rank"] % 2, count - 1)]
+
+    return change
+
+
+def test_a_short_host_is_a_finding_only_if_asked_and_always_shows():
+    report = cluster(3, on([2], lose_a_card), strict=True)
+    assert_expected_inline(
+        str(report),
+        """\
+Hardware audit of 6 ranks: ok
+  gpu[001,003] (ranks 0-1,4-5): 4 x H100
+  gpu002 (ranks 2-3): 3 x H100""",
+    )
+    report = cluster(3, on([2], lose_a_card), devices_per_host=CARDS)
+    assert_expected_inline(
+        str(report),
+        """\
+Hardware audit of 6 ranks: 1 error
+  gpu[001,003] (ranks 0-1,4-5): 4 x H100
+  gpu002 (ranks 2-3): 3 x H100
+  suspect: gpu002
+error missing_device: only 3 of 4 devices per host on ranks 2-3 (gpu002). None is at 0000:43:00.0,
+  where the other hosts have one.""",
+    )
+    assert report.findings[0].hosts == ("gpu002.cluster.test",)
+    assert [len(host["cards"]) for host in report.hosts] == [4, 3, 4]
+    assert report.to_dict()["rules"] == {
+        "require_name": None,
+        "allow_shared": False,
+        "strict": False,
+        "devices_per_host": 4,
+    }
+
+
+def test_ranks_that_see_a_card_each_are_counted_together():
+    def change(host, record):
+        record["visible"] = [record["device"]]
+        record["masks"] = {"CUDA_VISIBLE_DEVICES": "0"}
+
+    assert cluster(2, change, devices_per_host=2).findings == []
+
+
+@pytest.mark.parametrize(
+    ("odd", "kinds", "is_suspect"),
+    [
+        ([card(4, "A100")], ["unexpected_device", "mixed_hardware"], True),
+        ([OSError("fell off the bus")], ["query_failed", "missing_device"], True),
+        ([], ["missing_device"], True),
+        ([card(4)], [], False),
+    ],
+)
+def test_one_process_judges_every_card_of_its_host(odd, kinds, is_suspect):
+    offer(card(1), card(2), card(3), *odd)
+    assert accel.audit(require_name="H100", strict=True).ok
+    report = accel.audit(require_name="H100", devices_per_host=4)
+    assert [finding.kind for finding in report.findings] == kinds
+    assert report.suspect_nodes == ("node-a",) * is_suspect
+    assert accel.audit(require_name="H200", devices_per_host=8).suspect_nodes == ()
+
+
+COUNT, NAME = {"devices_per_host": CARDS}, {"require_name": "H100"}
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "suspects"),
+    [
+        (on([1, 2, 4], cards_become(name="A100")), NAME, [1, 2, 4]),
+        (on([3], cards_become([3], name="A100")), NAME | COUNT, [3]),
+        (on([2, 3], FAILED), {}, [2, 3]),
+        (on([2], EMPTY), COUNT, [2]),
+        (on([2], masked(4), lose_a_card), COUNT, [2]),
+        # The user's mistakes.
+        (on([]), {"require_name": "H10O"}, []),
+        (on([]), {"devices_per_host": 8}, []),
+        (on([1, 2, 3, 4], masked(1)), COUNT, []),
+        (on([2], masked(2)), COUNT, []),
+        (on([2], masked(1)), {}, []),
+        (on([2], EMPTY, {"masks": {"CUDA_VISIBLE_DEVICES": ""}}), NAME | COUNT, []),
+        (on([2], EMPTY, {"torch_version": "2.13.0+other"}), NAME, []),
+        (on([2], FAILED, {"error": "ValueError: device index 9 is out of range"}), {}, []),
+        # Faults of the whole job, and odd nodes that may be the good ones.
+        (on([1, 2, 3], FAILED), COUNT, []),
+        (on([1, 2, 3, 4], cards_become([3], name="T400")), NAME | COUNT, []),
+        (on([2], cards_become(name="A100")), {"strict": True}, []),
+        (on([1, 2, 3], {"driver_version": "535"}), {"strict": True}, []),
+    ],
+)
+def test_suspect_nodes(change, options, suspects):
+    report = cluster(4, change, **options)
+    assert (report.ok, report.suspect_nodes) == (False, tuple(f"gpu00{n}" for n in suspects))
+    assert accel.AuditReport.from_dict(report.to_dict()).suspect_nodes == report.suspect_nodes
+
+
+def test_a_node_name_that_was_inherited_or_is_not_unique():
+    def inherited(host, record):
+        on([3], FAILED)(host, record)
+        record["node"] = "gpu001"
+
+    def namesakes(host, record):
+        on([3], FAILED)(host, record)
+        record["node"] = record["host"] = "localhost"
+
+    assert cluster(3, inherited).suspect_nodes == ("gpu003.cluster.test",)
+    assert cluster(3, namesakes).suspect_nodes == ()
+
+
+@pytest.mark.parametrize(
+    ("hosts", "absent", "suspects"),
+    [
+        ("aabbcc", [2, 3], ("node-b",)),
+        ("aabbcc", [0, 1], ("node-a",)),
+        ("aabbcc", [2], ()),
+        ("aabbcc", [2, 3, 4, 5], ()),  # It may be node-a that is late.
+        ("aaccbb", [2, 3], ()),  # The ranks are not where Slurm put them.
+    ],
+)
+def test_a_node_that_never_answers(hosts, absent, suspects):
+    offer(*map(card, range(1, 7)))
+    step = {"NUM_TASKS": 6, "NODELIST": "node-a,node-b,node-c", "TASKS_PER_NODE": "2(x3)"}
+    os.environ.update(environment({f"SLURM_STEP_{name}": value for name, value in step.items()}))
+    os.environ["SLURM_PROCID"] = "0"
+    assert job(range(6), hosts=hosts, absent=absent, timeout=1)[0].suspect_nodes == suspects
+
+
+@pytest.mark.parametrize(
+    ("variables", "node", "job_id"),
+    [
+        ({}, "node-a", None),
+        ({"NODE_NAME": "k8s-7", "TORCHELASTIC_RUN_ID": "none"}, "k8s-7", None),
+        ({"NODE_NAME": "k8s-7", "SLURMD_NODENAME": "gpu02", "SLURM_JOB_ID": 41}, "gpu02", "41"),
+        ({"TORCHELASTIC_RUN_ID": "none", "SLURM_JOB_ID": 41, "SLURM_STEP_ID": 2}, "node-a", "41.2"),
+        ({"TORCHELASTIC_RUN_ID": "run-9"}, "node-a", "run-9"),
+    ],
+)
+def test_the_names_of_the_node_and_the_job(variables, node, job_id):
+    offer(card(1))
+    alone = {"RANK": 0, "WORLD_SIZE": 1} if "TORCHELASTIC_RUN_ID" in variables else {}
+    os.environ.update(environment(variables | alone))
+    report = accel.audit()
+    assert (report.records[0]["node"], report.job_id) == (node, job_id)
+
+
+@pytest.mark.parametrize(
+    ("masks", "count", "is_missing"),
+    [
+        ({"NVIDIA": "GPU-7f57f032,GPU-13096139"}, 0, True),
+        ({"NVIDIA": "0, 1,"}, 1, True),
+        ({"NVIDIA": "all", "CUDA": "0"}, 0, True),
+        ({"NVIDIA": "0,1"}, 2, False),
+        ({"NVIDIA": "all"}, 0, False),
+        ({"NVIDIA": "void"}, 0, False),
+        ({"NVIDIA": "0,1", "CUDA": ""}, 0, False),
+        ({"NVIDIA": "0,1", "CUDA": "0"}, 1, False),
+        ({"CUDA": "-1"}, 0, False),
+        ({"CUDA": "0,1,2,3"}, 1, False),
+    ],
+)
+def test_cards_that_were_granted_and_are_not_there(masks, count, is_missing):
+    offer(*(card(n + 1, vendor="nvidia") for n in range(count)))
+    for name in ("NVIDIA", "CUDA"):
+        os.environ.pop(f"{name}_VISIBLE_DEVICES", None)
+    os.environ.update({f"{name}_VISIBLE_DEVICES": mask for name, mask in masks.items()})
+    report = accel.audit()
+    assert verdict(report) == [("missing_device", "warning", [0])] * is_missing
+    assert (report.ok, report.suspect_nodes) == (True, ())
+
+
+def test_512_ranks_still_give_the_hosts_and_the_reason():
+    odd = cards_become(name="NVIDIA A100-SXM4-80GB")
+    change = on([9, 12, 30, 31, 44, 58], odd)
+    report = cluster(64, change, ranks=8, cards=8, require_name="H100")
+    assert_expected_inline(
+        str(report),
+        """\
+Hardware audit of 512 ranks: 1 error, 1 warning
+  gpu[001-008,010-011,013-029,032-043,045-057,059-064]: 8 x H100
+  gpu[009,012,030-031,044,058]: 8 x NVIDIA A100-SXM4-80GB
+  suspect: gpu[009,012,030-031,044,058]
+error unexpected_device: NVIDIA A100-SXM4-80GB on ranks 64-71,88-95,232-247,344-351,... (48 in all)
+  (gpu[009,012,030-031,044,058]) does not match the required name 'H100'.
+warning mixed_hardware: NVIDIA A100-SXM4-80GB on ranks 64-71,88-95,232-247,344-351,... (48 in all)
+  (gpu[009,012,030-031,044,058]), against H100 on 464 of 512 ranks: the slowest sets the pace.""",
+    )
+
+
+def kinds(later, earlier):
+    return [(c.kind, c.nodes, c.before, c.after) for c in later.diff(earlier)]
+
+
+def dealt_anew(host, record):
+    record["device"] = record["visible"][3 - record["rank"] % 2]
+    record.update(machine_id=f"rebooted {host}", pid=1)
+
+
+def test_a_replaced_host_and_a_swapped_card_are_two_changes():
+    def today(host, record):
+        dealt_anew(host, record)
+        if host == 2:
+            record["visible"][1].update(as_json(card(999, pci="0000:41:00.0"), 1))
+
+    earlier, later = cluster(3), cluster([9, 2, 1], today)
+    ids = card(2 * 8 + 1).vendor_id, card(999).vendor_id
+    assert kinds(later, earlier) == [
+        ("host_replaced", ("gpu003", "gpu009"), "gpu003", "gpu009"),
+        ("card_replaced", ("gpu002",), *ids),
+    ]
+    assert all(isinstance(change, accel.Change) for change in later.diff(earlier))
+    assert cluster([3, 1, 2], dealt_anew).diff(earlier) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "before", "after"),
+    [
+        (cards_become(name="H200"), "model", "H100", "H200"),
+        (cards_become(total_memory=40 * 2**30), "memory", "80 GiB", "40 GiB"),
+        ({"torch_version": "2.17"}, "torch", "2.16", "2.17"),
+        ({"driver_version": "CUDA 13.4"}, "driver", "595 for CUDA 13.2", "CUDA 13.4"),
+        ({"nccl_version": "2.27.7"}, "nccl", "2.32.3", "2.27.7"),
+        (cards_become(total_memory=79 * 2**30), None, None, None),
+        ({"driver_version": "CUDA 13.2", "nccl_version": None}, None, None, None),
+    ],
+)
+def test_changes_on_an_old_host_and_on_a_new_one(change, kind, before, after):
+    found = kinds(cluster(3, on([2, 3], change)), cluster(2))
+    assert found[:2] == [("world_size", (), "4", "6"), ("host_added", ("gpu003",), None, "gpu003")]
+    assert found[2:] == [(kind, ("gpu002", "gpu003"), before, after)] * bool(kind)
+
+
+def as_release_0_2_wrote(report):
+    document = json.loads(report.to_json())
+    template = json.loads((ROOT / "test/data/f5d0cd4/audit.json").read_text())
+    document["records"] = [{k: r[k] for k in template["records"][0]} for r in document["records"]]
+    return accel.AuditReport.from_dict({k: v for k, v in document.items() if k in template})
+
+
+def test_a_lost_card_and_what_an_older_file_cannot_know():
+    whole, short = cluster(2), cluster(2, on([2], lose_a_card))
+    lost = card(2 * 8 + 3).vendor_id
+    assert kinds(short, whole) == [("card_lost", ("gpu002",), lost, None)]
+    assert kinds(whole, short) == [("card_added", ("gpu002",), None, lost)]
+    assert [change.kind for change in cluster(2, on([2], FAILED)).diff(whole)] == ["card_lost"] * 4
+    old = as_release_0_2_wrote(cluster(2, dealt_anew))
+    assert (whole.diff(old), old.diff(whole), as_release_0_2_wrote(whole).diff(old)) == ([], [], [])
+    assert kinds(short, old) == [("card_lost", ("gpu002",), lost, None)]
+
+
+def test_an_older_file_names_its_suspects_by_host():
+    old = as_release_0_2_wrote(cluster(3, on([1, 3], cards_become(name="A100")), **NAME))
+    assert old.suspect_nodes == ("gpu001.cluster.test", "gpu003.cluster.test")
+    assert "gpu[001,003].cluster.test (ranks 0-1,4-5): 2 x A100" in str(old)
+
+
+def test_cards_without_ids_are_compared_by_name():
+    def audit(*names):
+        with accel.testing.fake_devices(names):
+            return accel.audit()
+
+    earlier = audit("A", "B", "B")
+    assert audit("B", "B", "A").diff(earlier) == []
+    assert [change.kind for change in audit("B", "C").diff(earlier)] == ["card_lost", "model"]
+
+
+def test_what_cannot_be_compared():
+    report = accel.audit(device="cpu")
+    with pytest.raises(TypeError, match="must be an AuditReport, not dict"):
+        report.diff(report.to_dict())
+    with pytest.raises(ValueError, match="the earlier report has no records"):
+        report.diff(dataclasses.replace(report, records=[]))
+
+
+def test_the_recipe_for_resuming(tmp_path):
+    (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)
+    offer(card(1))
+    torch.save({"audit": accel.audit()}, tmp_path / "checkpoint.pt")
+    offer(card(1, "H200"))
+    checkpoint, printed = torch.load(tmp_path / "checkpoint.pt"), []
+    for _ in range(2):
+        exec(recipe, {"accel": accel, "checkpoint": checkpoint, "print": printed.append})
+    assert printed == ["since the checkpoint, H100 became H200 on node-a"]
