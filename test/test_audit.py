@@ -255,6 +255,26 @@ def test_a_rank_whose_driver_hangs_is_not_missing(rank, trouble):
     assert [(f.kind, f.ranks, f.hosts) for f in report.findings] == expected
 
 
+def test_a_card_that_no_rank_uses_fails_nobody():
+    offer()
+    accel.register_backend(
+        "npu", lambda i: time.sleep(600 * (i == 2)) or card(i + 1), count=lambda: 3
+    )
+    assert job([0, 1], timeout=5, delays={1: 2.7})[0].findings == []
+
+
+def test_a_plugin_is_asked_here_for_other_cards_only_if_they_count():
+    asked = []
+
+    def properties(index):
+        assert threading.current_thread() is threading.main_thread()
+        return asked.append(index) or {"name": "Chip"}
+
+    add_plugin("npu", get_device_properties=properties)
+    assert (accel.audit(device=0).ok, asked) == (True, [0])
+    assert (accel.audit(device=0, devices_per_host=2).ok, asked) == (True, [0, 0, 1])
+
+
 def test_a_device_that_fails_after_it_has_answered():
     answers = [card(1), card(1), OSError("fell off the bus")]
     offer()

@@ -1,7 +1,6 @@
 """Seeded jobs of real processes, with faults in random order. AUDIT_CASES sets how many."""
 
 import concurrent.futures
-import json
 import multiprocessing
 import os
 import random
@@ -19,6 +18,7 @@ AT_ONCE = 24
 TIMEOUT = 5
 # What a busy machine may add to a call.
 SLACK = 1.5
+STRANGER = 10  # The ids of other jobs begin here.
 FAULTS = "late", "killed", "hung", "doubled", "oversized", "replaced"
 # What a sound job must bear.
 NUISANCES = "slow", "stranger", "leftover"
@@ -53,7 +53,7 @@ def plan(seed):
         elif trouble == "replaced":  # By a rank of another job.
             victim["job"] = 2 + victim["rank"]
         elif trouble == "stranger":
-            others.append(process(victim["rank"], job=9))
+            others.append(process(victim["rank"], job=STRANGER + len(others)))
         elif trouble == "leftover":  # Of an attempt that was killed.
             others.append(process(victim["rank"], start=-1, killed_after=0.5, driver=0))
     return ranks + others, not set(troubles) & set(FAULTS)
@@ -103,18 +103,18 @@ def run_case(seed, port, folder):
         outcomes = []
         while not results.empty():
             outcomes.append(results.get())
-    ours = [ok for job, ok, _, _ in outcomes if job != 9]
+    ours = [ok for job, ok, _, _ in outcomes if job < STRANGER]
     if not set(statuses) <= {0, -signal.SIGALRM}:
         problem = f"exit statuses {statuses}"
     elif any(seconds > TIMEOUT + SLACK for _, _, seconds, _ in outcomes):
         problem = "too slow"
-    elif any(ok for job, ok, _, _ in outcomes if job == 9):
+    elif any(ok for job, ok, _, _ in outcomes if job >= STRANGER):
         problem = "a stranger passed"
     elif ours and all(ours) != is_sound:
         problem = "a sound job failed" if is_sound else "a faulty job passed"
     else:
         return None
-    return json.dumps([seed, problem, processes, outcomes], indent=1)
+    return f"seed {seed}: {problem}\n{processes}\n{outcomes}"
 
 
 @pytest.mark.slow

@@ -131,6 +131,8 @@ def test_output_adds_to_any_open_log_and_an_ordinary_file_keeps_its_mode(tmp_pat
         (tmp_path / name).chmod(0o640)
     shell(f"{sys.executable} -m torch_accel_ext audit --output /dev/fd/7 7>>log", tmp_path)
     assert (tmp_path / "log").read_text().startswith("before\n{")
+    shell(f"{sys.executable} -m torch_accel_ext audit --output /dev/fd/7 7<>log", tmp_path)
+    assert (tmp_path / "log").read_text().count("schema_version") == 2
     shell("ln -s file link; audit --output link", tmp_path)
     assert json.loads((tmp_path / "file").read_text())["ok"] is True
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640

@@ -308,7 +308,12 @@ def test_two_jobs_that_copy_slurms_numbers_do_not_swap_ranks(is_reversed):
         ({"FLUX_TASK_RANK": 0, "FLUX_JOB_SIZE": 4}, "FLUX_JOB_SIZE=4"),
         ({"MV2_COMM_WORLD_RANK": 2}, "MV2_COMM_WORLD_RANK=2"),
         ({"UNHEARD_OF_RANK": 0, "UNHEARD_OF_SIZE": 2}, "UNHEARD_OF_SIZE=2"),
-        ({"LORA_RANK": 16, "BATCH_SIZE": 8, "LOCAL_RANK": -1}, None),
+        (
+            {"SLURM_JOB_ID": 5, "MV2_COMM_WORLD_RANK": 0, "MV2_COMM_WORLD_SIZE": 4},
+            "MV2_COMM_WORLD_SIZE=4",
+        ),
+        ({"LORA_RANK": 16, "LORA_SIZE": 32, "BATCH_GLOBAL_SIZE": 8, "LOCAL_RANK": -1}, None),
+        ({"SLURM_JOB_ID": 5, "SLURM_PROCID": 0, "NODE_RANK": 0, "NRANKS": 8}, None),
         ({"SLURM_JOB_ID": 5, "SLURM_PROCID": 0, "SLURM_NTASKS": 4, "WORLD_SIZE": 4}, None),
         ({**srun(0, 1), "PMIX_RANK": 0}, None),
         ({**srun(1), "RANK": 0, "WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "a"}, None),
@@ -316,9 +321,9 @@ def test_two_jobs_that_copy_slurms_numbers_do_not_swap_ranks(is_reversed):
 )
 def test_a_process_with_a_sign_of_other_ranks_never_passes_alone(env, sign):
     os.environ.update(environment(env))
-    assert accel.audit(device="cpu", world_size=1, rank=0).ok
+    assert accel.audit(device="cpu", world_size=1).ok
     if sign:
-        with pytest.raises(ValueError, match=f"^{sign} shows .* set RANK and WORLD_SIZE"):
+        with pytest.raises(ValueError, match=f"^{sign} shows .*set RANK and WORLD_SIZE"):
             accel.audit(device="cpu")
     else:
         assert accel.audit(device="cpu").ok
@@ -382,6 +387,27 @@ def test_a_rank_that_sees_all_cards_is_judged_on_its_own(of_rank):
         "cuda:0",
         "cuda:1",
     ]
+
+
+@pytest.mark.parametrize(
+    ("of_launch", "arguments"),
+    [
+        (lambda n: {**pals(0), "PALS_APID": n, "RANK": n}, ""),
+        (lambda n: {**srun(0), "SLURM_JOB_ID": n}, "store=store, rank=n, world_size=2"),
+    ],
+)
+def test_a_job_that_is_made_of_two_launches(of_launch, arguments, tmp_path):
+    job = job_variables(2)
+
+    def launch(number):
+        code = f"""
+            import torch.distributed as dist, torch_accel_ext as accel
+            n, store = {number}, dist.FileStore({str(tmp_path / "store")!r})
+            print(accel.audit(device="cpu", timeout=20, {arguments}).ok)
+        """
+        return run_python(code, env={**job, **of_launch(number)}).stdout
+
+    assert in_threads(launch, 2) == ["True\n"] * 2
 
 
 def test_a_program_that_spawns_its_own_ranks_inside_one_task():

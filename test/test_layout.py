@@ -51,7 +51,7 @@ def imported_files(path, tree):
 
 def test_no_import_circle():
     graph = {str(path): set(imported_files(path, tree)) for path, tree in FILES.items()}
-    assert {"_audit/stored.py", "_text.py"} <= graph["_audit/report.py"]
+    assert {"_audit/stored.py", "_audit/schema.py"} <= graph["_audit/report.py"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

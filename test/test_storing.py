@@ -115,6 +115,16 @@ def test_a_stored_audit_opens_whole(tmp_path):
     assert opened.findings[0].hosts == ("node-a",)
 
 
+def test_a_users_own_keys_in_an_older_audit_are_kept_though_we_use_their_names_now():
+    own = {"hosts": ["a"], "overview": "after repair", "rules": 5}
+    report = accel.AuditReport.from_dict(json.loads((OLD / "audit.json").read_text()) | own)
+    assert holds(accel.AuditReport.from_dict(report.to_dict()).to_dict(), own)
+    current = accel.audit(device="cpu").to_dict()
+    current["hosts"][0]["cards"] = [1]
+    with pytest.raises(ValueError, match=r"hosts\[0\].cards\[0\] is no object"):
+        accel.AuditReport.from_dict(current)
+
+
 def test_the_text_of_a_stored_audit_stays_text():
     text = (
         (OLD / "audit.json")
@@ -147,7 +157,6 @@ def test_the_text_of_a_stored_audit_stays_text():
         (lambda d: d.update(world_size=10**12), "limit of 500,000"),
         (lambda d: d.update(later=[0] * 500_001), "'later' exceeds the limit of 500,000"),
         (lambda d: d.update(later=json.loads("[" * 600 + "]" * 600)), "limit of 64 levels"),
-        (lambda d: d.update(hosts=[{"node": "a", "ranks": [], "cards": [1]}]), r"cards\[0\] is no"),
         (lambda d: d["findings"].append(None), r"findings\[1\] is no object"),
         (lambda d: d["findings"][0].update(severity="fatal"), "severity is 'fatal'"),
         (lambda d: d["findings"][0].update(ranks=["0"]), "ranks must hold only int"),

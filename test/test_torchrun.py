@@ -118,7 +118,7 @@ def test_a_card_that_this_torch_has_no_kernels_for(capability):
 def test_a_rank_that_has_loaded_another_nccl(tmp_path):
     # A library with NCCL's name and another version. torch needs its other symbols only to exist.
     path = re.search(r"/\S*/libnccl\.so\.2", Path("/proc/self/maps").read_text())[0]
-    names = set(re.findall(r" T (nccl\w+)", run("nm", "-D", path).stdout)) - {"ncclGetVersion"}
+    names = set(re.findall(r" [TW] (nccl\w+)", run("nm", "-D", path).stdout)) - {"ncclGetVersion"}
     code = "".join(f"void {name}(){{}}" for name in names)
     (tmp_path / "nccl.c").write_text(code + "int ncclGetVersion(int* v) { *v = 22707; return 0; }")
     other = tmp_path / "libnccl.so.2"
@@ -241,13 +241,17 @@ def test_without_rank_0_another_rank_reports_and_a_late_one_does_not(tmp_path):
     job = {**job_variables(4), "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
 
     def rank(number):
-        options = "--timeout=4", "--output", output
+        options = "--timeout=3", "--output", output
         return cli("audit", *options, env={**job, "RANK": number}, status=1)
 
     printed = sorted(result.stdout[:25] for result in in_threads(lambda index: rank(index + 1), 2))
     assert printed == ["", "Hardware audit of 4 ranks"]
-    assert "may be late" in rank(3).stderr
     assert verdict(output.read_text()) == [("missing_rank", [0, 3])]
+    rank(1)  # A restart, which this rank was in time for before.
+    assert verdict(output.read_text()) == [("missing_rank", [0, 2, 3])]
+    late = rank(0)
+    assert ("met nobody" in late.stdout, "unchanged" in late.stderr) == (True, True)
+    assert verdict(output.read_text()) == [("missing_rank", [0, 2, 3])]
 
 
 def test_a_process_group_whose_store_is_bare():

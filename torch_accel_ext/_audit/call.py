@@ -24,8 +24,9 @@ from .record import BY_LOCAL_RANK, OwnRecord
 from .report import AuditReport, Finding, decode, encode
 from .rules import Rules
 
-# A rank reports the job's verdict, or reads it, or has only a view of its own.
-Role: TypeAlias = Literal["reporter", "reader", "outsider"]
+# A rank reports the job's verdict, or reads it, or reports for those who came too late for it, or
+# has only a view of its own.
+Role: TypeAlias = Literal["reporter", "reader", "latecomer", "outsider"]
 Publish: TypeAlias = Callable[[AuditReport, Role], None]
 
 
@@ -82,12 +83,13 @@ class Call:
     def run(self, device: object = BY_LOCAL_RANK, publish: Publish | None = None) -> AuditReport:
         """`publish` gets the report once, before this rank waits for any other to read it."""
         self._publish = publish
+        needs_all = device is BY_LOCAL_RANK or bool(self._rules.devices_per_host)
         if self.job.world_size == 1:
-            self.own.complete(device, is_alone=True)
+            self.own.complete(device, is_alone=True, needs_all=needs_all)
             return self._alone()
         exchange = in_background(self._keep_trying)
         try:
-            self.own.complete(device, is_alone=False)
+            self.own.complete(device, is_alone=False, needs_all=needs_all)
             # The extra moment lets the thread see the deadline for itself, and drop the store.
             wait([exchange], max(self.deadline.left(), 0) + 0.1)
         except BaseException:
@@ -120,8 +122,10 @@ class Call:
             self._alone(judge.surplus(report.world_size, self.own.value))
         elif not exchange.has_judged:
             self._settle(report, "reader")
-        else:  # Ranks that come after a verdict judge among themselves. Theirs must not replace it.
-            self._settle(report, "reporter" if job.rank == 0 or exchange.is_first else "outsider")
+        else:
+            earlier = exchange.earlier_verdict() if _missing(report) else b""
+            is_late = earlier and job.rank in _missing(decode(earlier))
+            self._settle(report, "latecomer" if is_late else "reporter")
         publishes = self._publish is not None
         with job.wait_for_store_to_close(store, self.deadline):
             exchange.leave(
@@ -150,3 +154,9 @@ class Call:
                     self._publish(report, role)
                 self._report = report
             return self._report
+
+
+def _missing(report: AuditReport) -> tuple[int, ...]:
+    return next(
+        (finding.ranks for finding in report.findings if finding.kind == "missing_rank"), ()
+    )

@@ -32,9 +32,12 @@ class Deadline:
     def expire(self) -> None:
         self.cutoff = time.monotonic() - self.closing
 
-    def sleep(self, seconds: float) -> None:
+    def check(self) -> None:
         if self.left() <= 0:
             raise TimeoutError(TOO_LATE)
+
+    def sleep(self, seconds: float) -> None:
+        self.check()
         time.sleep(seconds)
 
 

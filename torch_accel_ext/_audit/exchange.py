@@ -10,7 +10,10 @@ a verdict  The result, for everyone in the round.
 
 Nobody enters a round before the previous one has its outcome. So a rank that saw round n open
 knows that every claim in round n + 1 was made after its own call began. Only such a round is
-judged, and so nothing from before a restart counts.
+judged, and only the records that its claims vouch for. So nothing from before a restart counts.
+
+A process can enter a round while its verdict is being reached, and is then not counted. But the
+round then has more tickets than the job has ranks, and whoever holds the last one can tell.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ import torch.distributed as dist
 
 from .deadline import Deadline
 from .job import Job
-from .record import OwnRecord
+from .record import FINAL, OwnRecord
 
 LEAD, LAST_CALL = b"lead", b"last call"
 _BATCH = 256  # One multi_get takes time quadratic in the number of keys.
@@ -41,7 +44,7 @@ class Claim(NamedTuple):
     world_size: int
     host: str
     has_waited: bool  # It was in the previous round.
-    is_final: bool  # If not, its device has yet to answer, and it will claim again.
+    stage: int  # Of its record. Until that is FINAL, it will claim again.
 
 
 # Gets a claim for each process and a record for each rank, and returns the verdict.
@@ -62,22 +65,20 @@ class Exchange:
         size = job.world_size
         self._interval = max(size / _POLLS_PER_SECOND, min(size / 2000, 0.5), 0.01)
         self._round, self.ticket = 0, 0
-        self._has_waited = self._has_sent_final = False
+        self._has_waited, self._sent_stage = False, -1
         self.has_judged = False  # Whether the verdict that stands is this rank's.
-        self.is_first = True  # Whether the store held no earlier verdict.
 
     def agree(self, judge: Judge) -> bytes:
         """Take part until there is a verdict."""
         self._own.is_final.wait(min(self._deadline.closing / 4, 1))
-        # A hint, which saves walking through the rounds of all earlier calls.
-        if latest := self._read(key(self._job.id, "latest")):
-            self._round, self.is_first = int(latest), False
+        # The round of the latest verdict, which saves walking through those of all earlier calls.
+        self._round = self._latest = int(self._read(key(self._job.id, "latest")) or 0)
         while self._store.check([self._key("outcome")]):
             self._round += 1
         self._enter()
         outcome = self._propose(LEAD) if self._job.rank == 0 else self._follow()
         while outcome in (LEAD, LAST_CALL):
-            self._deadline.sleep(0)
+            self._deadline.check()
             self._round, self._has_waited = self._round + 1, True
             self._enter()
             if self._job.rank == 0:
@@ -88,6 +89,10 @@ class Exchange:
                 patience = self._deadline.closing / 2 if self.ticket == 1 else math.inf
                 outcome = self._await_outcome(patience) or self._lead(judge, is_last=True)
         return outcome
+
+    def earlier_verdict(self) -> bytes:
+        """The latest one from before this call, if there is one."""
+        return self._read(key(self._job.id, self._latest, "outcome")) if self._latest else b""
 
     def leave(self, wait_for_report: bool, wait_for_readers: bool) -> None:
         """A rank's exit may make the launcher kill the judge, and rank 0's may close the store."""
@@ -107,11 +112,11 @@ class Exchange:
 
     def _claim(self) -> None:
         job, own = self._job, self._own
-        if not self._has_sent_final:
-            self._has_sent_final = own.is_final.is_set()
+        if self._sent_stage != own.stage:
+            self._sent_stage = own.stage
             self._store.set(key(job.id, "record", job.rank), json.dumps(own.value))
         who = job.rank, job.world_size, str(own.value["host"])
-        self._append("claims", Claim(self.ticket, *who, self._has_waited, self._has_sent_final))
+        self._append("claims", Claim(self.ticket, *who, self._has_waited, self._sent_stage))
 
     def _follow(self) -> bytes:
         return self._await_outcome(self._deadline.until_cutoff()) or self._propose(LAST_CALL)
@@ -119,7 +124,8 @@ class Exchange:
     def _lead(self, judge: Judge, is_last: bool) -> bytes:
         """Gather the claims and records, and judge them, unless the round ends first."""
         size, closing, offset = self._job.world_size, self._deadline.closing, 0
-        # Those who waited in the previous round need a moment to follow. Some may be dead.
+        # Even with all records in, a second process with one rank may be waiting in the previous
+        # round. Those who wait there get a moment to follow, but no more: some may be dead.
         waiting, moment = self._tickets(back=1), max(0.25, min(2 * self._interval, closing / 4))
         earliest = time.monotonic() + moment * (self._job.rank == 0)
         claims: dict[int, Claim] = {}
@@ -133,7 +139,7 @@ class Exchange:
             # Only rank 0 knows the rules. Where another rank judges, rank 0 counts as missing.
             claims.update((c.ticket, c) for c in new if c.rank != 0 or self._job.rank == 0)
             self._fetch([c.rank for c in new if c.ticket in claims and c.rank < size], records)
-            is_complete = len(records) == size and all(c.is_final for c in claims.values())
+            is_complete = len(records) == size and all(c.stage == FINAL for c in claims.values())
             if is_over or (
                 is_complete and (is_due or sum(c.has_waited for c in claims.values()) >= waiting)
             ):
@@ -157,9 +163,11 @@ class Exchange:
         return outcome
 
     def _pause(self, seconds: float) -> None:
-        """Sleep, but pass on the device's answer as soon as it comes."""
-        self._deadline.sleep(seconds if self._has_sent_final else 0)
-        if not self._has_sent_final and self._own.is_final.wait(seconds):
+        """Sleep, but pass on what the devices answer."""
+        self._deadline.check()
+        if self._sent_stage == FINAL:
+            time.sleep(seconds)
+        elif self._own.is_final.wait(seconds) or self._sent_stage != self._own.stage:
             self._claim()
 
     def _propose(self, outcome: bytes) -> bytes:

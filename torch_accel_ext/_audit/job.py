@@ -127,6 +127,7 @@ def locate(store: Any = None, rank: int | None = None, world_size: int | None = 
     for name, given in (("rank", rank), ("world_size", world_size)):
         if not (given is None or fits(given, int)):
             raise TypeError(f"{name} must be an int, not {given!r}")
+    rank = 0 if rank is None and world_size == 1 else rank
     if dist.is_available() and dist.is_initialized():
         if store is None and not _lacking_methods(default_store()):  # An MPI group's has none.
             store = default_store()
@@ -151,8 +152,8 @@ def locate(store: Any = None, rank: int | None = None, world_size: int | None = 
     if not rank and (world_size == 1 or (store is None and world_size is None)):
         if not is_size_given and (sign := launchers.sign_of_other_ranks(place)):
             raise ValueError(
-                f"{shorten(sign, 80)} shows that this process may have other ranks: pass both rank "
-                "and world_size, or set RANK and WORLD_SIZE. To audit it alone, unset that variable"
+                f"{shorten(sign, 80)} shows that this process may have other ranks: set RANK and "
+                "WORLD_SIZE. To audit it alone, unset that variable or pass world_size=1"
             )
         return Job(0, 1, place)
     if rank is None or world_size is None:
@@ -169,7 +170,8 @@ def locate(store: Any = None, rank: int | None = None, world_size: int | None = 
         return Job(rank, world_size, place, None, job_id, _address(place), is_agent_store)
     if lacking := _lacking_methods(store):
         raise TypeError(f"the audit cannot use this {lacking}: pass a TCPStore or a FileStore")
-    return Job(rank, world_size, place, store, job_id)
+    # A program that has formed its own group may have done so across launches.
+    return Job(rank, world_size, place, store, None if is_size_given else job_id)
 
 
 def _address(place: launchers.Place | None) -> tuple[str, int]:

@@ -26,7 +26,7 @@ def _named(name: str, prefix: str, job_id: str) -> _Launcher:
     return _Launcher(*[name, *(f"{prefix}_{part}" for part in parts), job_id])
 
 
-_PALS = "PALS_RANKID", "PMI_SIZE WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
+_PALS = "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
 _PMI = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID PMI_LOCAL_RANK", "MPI_LOCALNRANKS PMI_LOCAL_SIZE"
 _SRUN = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""  # A batch script has no step.
 # Innermost first: torchrun may run inside mpiexec, and that inside srun.
@@ -38,7 +38,7 @@ _LAUNCHERS = (
     _Launcher("mpich", *_PMI, ""),
     _Launcher("slurm", *_SRUN, "SLURM_JOB_ID SLURM_STEP_ID"),
 )
-# How launchers, listed or not, name a rank and a size. Not every *_RANK will do: see LORA_RANK.
+# How launchers, listed or not, name a rank and a size. Not every *_RANK is that of a process.
 _SCOPE = r"(.*_)?(WORLD|LOCAL|GLOBAL|NODE|TASK|JOB|NAMESPACE|MPI|MPIRUN|PMIX?|HOROVOD)_?"
 _RANK = re.compile(rf"({_SCOPE}|GROUP_)?RANK|.*RANK_?ID|.*PROC_?ID|ALPS_APP_PE|PMI_ID")
 _SIZE = re.compile(rf"({_SCOPE}|RANK_)SIZE|.*(N|NUM_)RANKS|MPIRUN_NPROCS")
@@ -120,23 +120,34 @@ def sign_of_other_ranks(place: Place | None) -> str | None:
     """A variable which says that this process is not alone, unless torchrun itself says it is."""
     if place and "TORCHELASTIC_RUN_ID" in os.environ:
         return None
-    # A batch script often exports WORLD_SIZE for the steps that it will start.
-    is_batch_shell = not place and "SLURM_JOB_ID" in os.environ and not _text("LOCAL_RANK")
-    for name in sorted(os.environ):
-        if (value := _index(name)) is None or (place and name.startswith("SLURM_")):
-            continue
-        is_size = _SIZE.fullmatch(name) or (name[-5:] == "_SIZE" and _text(f"{name[:-5]}_RANK"))
-        if (
-            (value > 0 and _RANK.fullmatch(name))
-            or (value > 1 and is_size and not (is_batch_shell and name.endswith("WORLD_SIZE")))
-            or (not place and name in _RANKS_WITHOUT_SIZE)
-        ):
+    # An outer Slurm step is no sign, and nor is an adapter's rank.
+    numbers = {
+        name: value
+        for name in sorted(os.environ)
+        if (value := _index(name)) is not None
+        if not (place and name.startswith("SLURM_")) and "LORA" not in name
+    }
+    # A size counts beside a rank. A batch script often exports one for the steps that it starts.
+    has_rank = any(_RANK.fullmatch(name) and not re.match("SLURM_|NODE_", name) for name in numbers)
+    is_batch_shell = not place and "SLURM_JOB_ID" in os.environ
+    for name, value in numbers.items():
+        is_size = (
+            (has_rank and _SIZE.fullmatch(name))
+            or (name == "WORLD_SIZE" and not is_batch_shell)
+            or (name.endswith("_SIZE") and f"{name[:-5]}_RANK" in numbers)
+        )
+        is_in_doubt = not place and name in _RANKS_WITHOUT_SIZE
+        if (value > 0 and _RANK.fullmatch(name)) or (value > 1 and is_size) or is_in_doubt:
             return f"{name}={value}"
     return None
 
 
 def _read(launcher: _Launcher) -> Place | None:
-    if (rank := number(launcher.rank)) is None or (size := number(launcher.size)) is None:
+    if (rank := number(launcher.rank)) is None:
+        return None
+    # PALS may tell no size. Beside RANK, WORLD_SIZE could be that of several launches.
+    borrows = launcher.name == "pals" and not _text("RANK")
+    if (size := number(launcher.size + " WORLD_SIZE" * borrows)) is None:
         return None
     job_id = ".".join(filter(None, map(os.environ.get, launcher.job_id.split()))) or None
     nodes = expand(_text("SLURM_STEP_NODELIST")) if launcher.name == "slurm" else []

@@ -23,16 +23,19 @@ from .schema import Record
 _Result = TypeVar("_Result")
 # In place of a device: the one that a script, which has yet to run, would take by its local rank.
 BY_LOCAL_RANK = object()
+FINAL = 2
 
 
 class OwnRecord:
-    """This rank's record. Until the device has answered, it says that the device has not.
+    """This rank's record, in three stages: no answer yet, its own device, and all that it sees.
 
-    So a rank whose driver hangs can still take part, and is not taken for missing.
+    Each says what has not answered. So a rank whose driver hangs is not taken for missing, and
+    one that sees another rank's hung card does not fail.
     """
 
     def __init__(self, rank: int, local_rank: int | None, deadline: Deadline) -> None:
         self.is_final, self._deadline, self._count = threading.Event(), deadline, 0
+        self.stage = 0
         runtimes = filter(None, (kind.runtime_version() for kind in BUILT_IN))
         self.value: Record = {
             "rank": rank,
@@ -56,18 +59,22 @@ class OwnRecord:
             "masks": {n: os.environ[n] for n in VISIBILITY_VARIABLES if n in os.environ},
         }
 
-    def complete(self, device: object, is_alone: bool) -> None:
+    def complete(self, device: object, is_alone: bool, needs_all: bool) -> None:
         """Never raises for a device's sake: the other ranks are waiting for this record."""
-        news = {"device_passed": device is not None, **_try(lambda: self._own(device, is_alone))}
+        own = {"device_passed": device is not None, **_try(lambda: self._own(device, is_alone))}
         if self._count:
-            # Another rank's card that hangs must leave this rank time to answer.
-            failure = _try(lambda: self._ask(self._describe_all, self._deadline.until_cutoff() / 2))
-            seen = [found for _, found in sorted(self._devices.described.copy().items())]
-            news["visible"] = [found.to_dict() for found in seen]
-            news |= _try(lambda: {"lacks_kernels": self._devices.backend.lacking_kernels(seen)})
-            news["visible_error"] = failure.get("error")
-        self.value = {**self.value, **news}
+            self.value, self.stage = self.value | own | self._sight(f"TimeoutError: {TOO_LATE}"), 1
+            seconds = self._deadline.until_cutoff() / 2
+            failure = _try(lambda: self._ask(self._describe_all, seconds, may_wait=needs_all))
+            own |= self._sight(failure.get("error"))
+        self.value, self.stage = self.value | own, FINAL
         self.is_final.set()
+
+    def _sight(self, error: str | None) -> Record:
+        seen = [found for _, found in sorted(self._devices.described.copy().items())]
+        sight = {"visible": [found.to_dict() for found in seen], "visible_error": error}
+        kernels = _try(lambda: {"lacks_kernels": self._devices.backend.lacking_kernels(seen)})
+        return sight | {"lacks_kernels": kernels.get("lacks_kernels", [])}
 
     def _own(self, device: object, is_alone: bool) -> Record:
         """Only this thread knows its current device. What is apt to hang runs in another."""
@@ -93,7 +100,7 @@ class OwnRecord:
             found = {"status": "ok", "error": None, "device": self._describe(own)}
             return found | {"device_known": is_known, "driver_version": backend.driver_version(own)}
 
-        return self._ask(describe, self._deadline.until_cutoff())
+        return self._ask(describe, self._deadline.until_cutoff(), may_wait=True)
 
     def _describe_all(self) -> None:
         steps = (functools.partial(self._describe, index) for index in range(self._count))
@@ -103,12 +110,13 @@ class OwnRecord:
     def _describe(self, index: int) -> Record:
         return self._devices.describe(index).to_dict()
 
-    def _ask(self, question: Callable[[], _Result], seconds: float) -> _Result:
+    def _ask(self, question: Callable[[], _Result], seconds: float, may_wait: bool) -> _Result:
+        """Ask in another thread. With `may_wait`, a plug-in that fails there is asked here too."""
         try:
             return call_in_time(question, seconds)
         except Exception as error:
-            is_final = isinstance(error, TimeoutError) or is_from_a_signal(error)
-            if is_final or not self._devices.backend.may_need_its_own_thread():
+            is_over = not may_wait or isinstance(error, TimeoutError) or is_from_a_signal(error)
+            if is_over or not self._devices.backend.may_need_its_own_thread():
                 raise
         return question()
 

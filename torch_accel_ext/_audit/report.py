@@ -138,7 +138,7 @@ class AuditReport:
         report = cls(
             *(audit["world_size"], findings, groups, audit["records"], bool(audit.get("strict"))),
             **details,
-            extra=_unknown(audit, stored.AUDIT) or None,
+            extra=audit["extra"] or None,
             hosts=audit["hosts"],
             extra_within=within or None,
         )

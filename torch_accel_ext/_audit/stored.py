@@ -19,14 +19,17 @@ from .schema import (
 MOST_RANKS = 500_000
 MOST_LEVELS = 64
 _PLAIN = {str, int, bool, NULL}
-AUDIT: Shape = {
+_AUDIT: Shape = {
     **dict.fromkeys(["schema_version", "world_size"], (int,)),
     **dict.fromkeys(["records", "findings"], (list,)),
-    **dict.fromkeys(["groups", "hosts", "suspect_nodes", "overview"], (list, ABSENT)),
+    "groups": (list, ABSENT),
     **dict.fromkeys(["created_at", "launcher", "job_id"], (str, NULL, ABSENT)),
     "ok": (bool,),
-    "rules": (dict, NULL, ABSENT),
     "strict": (bool, NULL, ABSENT),
+}
+_SINCE_0_3: Shape = {
+    **dict.fromkeys(["hosts", "suspect_nodes", "overview"], (list,)),
+    "rules": (dict, NULL),
 }
 FINDING: Shape = {
     **dict.fromkeys(["kind", "severity", "message"], (str,)),
@@ -38,7 +41,7 @@ _HOST: Shape = {"node": (str,), "ranks": (list,), "cards": (list,)}
 
 
 def read(document: object) -> Record:
-    """A checked copy, with what older releases left out filled in."""
+    """A checked copy, with what older releases left out filled in, and unknown keys in `extra`."""
     if not isinstance(document, Mapping):
         raise TypeError(f"an audit must be a mapping, not {type(document).__name__}")
     if type(version := document.get("schema_version")) is int and version != SCHEMA_VERSION:
@@ -46,7 +49,7 @@ def read(document: object) -> Record:
             f"the audit has schema_version {version}, and this release reads only {SCHEMA_VERSION}"
         )
     try:
-        check(dict(document), AUDIT, "")
+        check(dict(document), _AUDIT, "")
         if not 0 < document["world_size"] <= MOST_RANKS:
             raise ValueError(f"world_size must be from 1 to the limit of {MOST_RANKS:,}")
         return _complete(_copy(document, MOST_LEVELS, "the audit"))
@@ -78,27 +81,41 @@ def _complete(audit: Record) -> Record:
         raise ValueError(f"ok is True, but records has {len(records)} of {size} ranks")
     if "groups" not in audit:
         audit["groups"] = [{"description": d, "ranks": [*r]} for d, r in identity.groups(records)]
-    for name, shape in (("findings", FINDING), ("groups", GROUP), ("hosts", _HOST)):
-        for place, entry in enumerate(audit.setdefault(name, [])):
+    for name, shape in (("findings", FINDING), ("groups", GROUP)):
+        for place, entry in enumerate(audit[name]):
             check(entry, shape, path := f"{name}[{place}].")
             _check_items(entry, "ranks", int, path)
     for place, finding in enumerate(audit["findings"]):
         check_choice(finding, "severity", ("error", "warning"), path := f"findings[{place}].")
         finding.setdefault("hosts", sorted({names[r] for r in finding["ranks"] if r in names}))
         _check_items(finding, "hosts", str, path)
-    for place, host in enumerate(audit["hosts"]):
+    known = {key: audit.pop(key) for key in _AUDIT if key in audit}
+    for key in _SINCE_0_3.keys() & audit.keys():
+        try:
+            _check_later_key(audit, key)
+            known[key] = audit.pop(key)
+        except ValueError:
+            if records and "visible" in records[0]:  # In an older audit, it is a user's own key.
+                raise
+    if not known.keys() >= {"suspect_nodes", "overview"}:
+        by_host = hosts.gather(records, known.get("hosts", []))
+        known.setdefault("suspect_nodes", suspects.find(known["findings"], by_host))
+        groups = [(group["description"], group["ranks"]) for group in known["groups"]]
+        known.setdefault("overview", summary.overview(groups, by_host, known["suspect_nodes"]))
+    return {"hosts": [], **known, "extra": audit}
+
+
+def _check_later_key(audit: Record, key: str) -> None:
+    check(audit, {key: _SINCE_0_3[key]}, "")
+    if key in ("suspect_nodes", "overview"):
+        _check_items(audit, key, str, "")
+    for place, host in enumerate(audit[key] if key == "hosts" else ()):
+        check(host, _HOST, path := f"hosts[{place}].")
+        _check_items(host, "ranks", int, path)
         for index, card in enumerate(host["cards"]):
-            check(card, DEVICE, f"hosts[{place}].cards[{index}].")
-    if "suspect_nodes" not in audit:
-        by_host = hosts.gather(records, audit["hosts"])
-        audit["suspect_nodes"] = suspect_nodes = [*suspects.find(audit["findings"], by_host)]
-        groups = [(group["description"], group["ranks"]) for group in audit["groups"]]
-        audit.setdefault("overview", [*summary.overview(groups, by_host, suspect_nodes)])
-    for name in ("suspect_nodes", "overview"):
-        _check_items(audit, name, str, "")
-    return audit
+            check(card, DEVICE, f"{path}cards[{index}].")
 
 
 def _check_items(owner: Record, key: str, kind: type, path: str) -> None:
-    if not set(map(type, owner.setdefault(key, []))) <= {kind}:
+    if not set(map(type, owner[key])) <= {kind}:
         raise ValueError(f"{path}{key} must hold only {kind.__name__}")

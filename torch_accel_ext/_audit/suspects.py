@@ -1,7 +1,8 @@
 """The nodes in which a fault lies. Naming too few is better than draining a healthy one.
 
 A fault counts only beside a host that is free of it. Otherwise it may be the job's or the user's.
-A lone host has no such peer, so most of its own cards must be as the rules ask.
+A lone host has no such peer, so it counts only under `devices_per_host`, and only if most of its
+own cards are as the rules ask.
 """
 
 import collections
@@ -27,7 +28,9 @@ def find(
         if finding["severity"] == "error":
             ranks[finding["kind"]].update(finding["ranks"])
     found = {
-        *_wrong_cards(hosts, ranks["unexpected_device"], require_name),
+        *_wrong_cards(
+            hosts, ranks["unexpected_device"], require_name if devices_per_host else None
+        ),
         *_short(hosts, devices_per_host or 0),
         *_failing(hosts, ranks["query_failed"]),
         *(() if ranks["inconsistent_job"] else _silent(hosts, ranks["missing_rank"], planned)),

@@ -27,12 +27,12 @@ def run(options: argparse.Namespace) -> int:
         nonlocal is_written
         if not report.ok:
             _tell_torchrun(report, began)
-        if role == "reporter":
-            is_written = _write(report, options)
-        if role == "outsider":  # Nobody else would say why this rank fails.
+        if role in ("reporter", "latecomer"):
+            is_written = _write(report, options, options.output if role == "reporter" else None)
+        elif role == "outsider":  # Nobody else would say why this rank fails.
             for finding in report.findings:
                 notice(f"{finding.severity} {finding.kind}: {finding.message}")
-        else:
+        if role in ("reporter", "reader"):
             has_verdict.set()
 
     def warn_of_an_old_file() -> None:
@@ -72,17 +72,17 @@ def _after(seconds: float, function: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-def _write(report: AuditReport, options: argparse.Namespace) -> bool:
+def _write(report: AuditReport, options: argparse.Namespace, output: Path | None) -> bool:
     """Returns whether all has been written that anyone will read."""
     document = {**report.to_dict(), "simulated": options.simulated}
     is_whole = True
     try:
-        if options.output:
-            save(options.output, json.dumps(document, indent=2) + "\n")
+        if output:
+            save(output, json.dumps(document, indent=2) + "\n")
     except BrokenPipeError:
         pass
     except OSError as error:
-        notice(f"error: cannot write {options.output}: {error.strerror}")
+        notice(f"error: cannot write {output}: {error.strerror}")
         is_whole = False
     try:
         if options.json:

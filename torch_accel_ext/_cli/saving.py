@@ -50,11 +50,10 @@ def _replace(target: Path, text: str) -> None:
 
 
 def _is_for_writing(descriptor: int) -> bool:
-    """Open only to write, or to append. flock opens to read and write on some file systems."""
     assert sys.platform != "win32"  # It has no /dev/fd.
     import fcntl
 
-    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_APPEND))
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
 
 
 def _is_open_as(path: Path, descriptor: int) -> bool:
