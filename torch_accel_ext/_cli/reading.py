@@ -1,8 +1,11 @@
 """The `show` and `diff` commands, which read stored audits."""
 
 import argparse
+import contextlib
+import gc
 import json
 import re
+from collections.abc import Iterator
 
 from .._audit.report import AuditReport
 from .._text import printable
@@ -13,6 +16,19 @@ _MOST_BYTES = 2**30
 _ONE_NODE = re.compile(r"(?!ALL$)[A-Z0-9][A-Z0-9._-]*", re.IGNORECASE | re.ASCII)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """An audit has millions of objects and no cycle. Looking for one takes up to half the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def show(options: argparse.Namespace) -> int:
     report = _open(options.file)
     if options.suspect_nodes and options.json:
@@ -30,6 +46,7 @@ def show(options: argparse.Namespace) -> int:
     return 0
 
 
+@_without_collections()
 def diff(options: argparse.Namespace) -> int:
     if options.earlier == options.later == "-":
         raise ValueError("only one of the two audits can be standard input")
