@@ -34,6 +34,8 @@ def test_a_lone_process_and_the_stored_format(monkeypatch):
     assert (record["pid"], record["torch_version"]) == (os.getpid(), torch.__version__)
     assert record["runtime_version"] == (torch.version.cuda and f"cuda {torch.version.cuda}")
     record.update(pid=1, torch_version="2.16.0", runtime_version="cuda 13.2", nccl_version=None)
+    assert abs(record["began"] - time.time()) < 60
+    record["began"] = 1798200000.0
     made = datetime.datetime.fromisoformat(document["created_at"])
     assert abs(made.timestamp() - time.time()) < 60
     document["created_at"] = "2026-12-25T12:00:00+00:00"

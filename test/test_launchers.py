@@ -165,14 +165,14 @@ def test_the_recipes_stop_a_bad_job_and_drain_its_bad_node(head, tmp_path):
     def drain(cards):
         audit_command(tmp_path, cards)
         status = slurm.run_batch(head, *options, env=env)
-        next(tmp_path.glob("audit-*.json")).replace(tmp_path / "audit.json")
-        head("sh", "-ec", f"cd {tmp_path}\n{recipe(2)}", env=env)
+        next(tmp_path.glob("audit-[0-9]*.json")).replace(tmp_path / "audit-last.json")
+        head("sh", "-ec", f"cd {tmp_path}\n{recipe(2)}", env={**env, "JOB": "last"})
         return status, (tmp_path / "trained").exists(), listed()
 
     others = [dataclasses.replace(gpu, uuid=f"0{gpu.uuid[1:]}") for gpu in EIGHT]
     with drained_nodes(head) as listed:
         assert drain(others[:7]) == (1, False, ["gpu02"])
-    document = json.loads((tmp_path / "audit.json").read_text())
+    document = json.loads((tmp_path / "audit-last.json").read_text())
     assert findings(document) == [("missing_device", [1], ["gpu02.cluster.test"])]
     assert head("srun", "--exclude=gpu02", "printenv", "SLURMD_NODENAME").stdout == "gpu01\n"
     assert drain(others) == (0, True, [])
@@ -408,6 +408,25 @@ def test_a_job_that_is_made_of_two_launches(of_launch, arguments, tmp_path):
         return run_python(code, env={**job, **of_launch(number)}).stdout
 
     assert in_threads(launch, 2) == ["True\n"] * 2
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_silent_node_is_suspect_unless_the_job_was_cancelled(is_cancelled):
+    job = {**job_variables(3), "SLURM_STEP_TASKS_PER_NODE": "1(x3)", "SLURM_JOB_ID": 1}
+
+    def rank(index):
+        code = f"""
+            import os, signal, threading, torch_accel_ext.__main__ as program
+            if {is_cancelled and index == 0}:
+                threading.Timer(3, os.kill, [os.getpid(), signal.SIGTERM]).start()
+            program.main(["audit", "--json", "--timeout={60 if is_cancelled else 4}"])
+        """
+        own = {**srun(index, 3, "gpu[0-2]"), "SLURMD_NODENAME": f"gpu{index}"}
+        return run_python(code, env={**job, **own}).stdout
+
+    document = json.loads(in_threads(rank, 2)[0])
+    assert findings(document) == [("missing_rank", [2], ["gpu2"])]
+    assert document["suspect_nodes"] == ["gpu2"] * (not is_cancelled)
 
 
 def test_a_program_that_spawns_its_own_ranks_inside_one_task():

@@ -45,6 +45,14 @@ def masked(count):
     return change
 
 
+def mask(**masks):
+    return {"masks": masks}
+
+
+def all_of(*changes):
+    return lambda host, record: [change(host, record) for change in changes]
+
+
 def test_a_short_host_is_a_finding_only_if_asked_and_always_shows():
     report = cluster(3, on([2], lose_a_card), strict=True)
     assert_expected_inline(
@@ -87,7 +95,7 @@ def test_ranks_that_see_a_card_each_are_counted_together():
     ("odd", "kinds", "is_suspect"),
     [
         ([card(4, "A100")], ["unexpected_device", "mixed_hardware"], True),
-        ([OSError("fell off the bus")], ["query_failed", "missing_device"], True),
+        ([OSError("fell off the bus")], ["query_failed", "missing_device"], False),
         ([], ["missing_device"], True),
         ([card(4)], [], False),
     ],
@@ -98,9 +106,17 @@ def test_one_process_judges_every_card_of_its_host(odd, kinds, is_suspect):
     report = accel.audit(require_name="H100", devices_per_host=4)
     assert [finding.kind for finding in report.findings] == kinds
     assert report.suspect_nodes == ("node-a",) * is_suspect
+    assert re.search(r"node-a \(rank 0\): [34] x H100", str(report))
     assert accel.audit(require_name="H200", devices_per_host=8).suspect_nodes == ()
 
 
+def dealt_anew_on_2(host, record):
+    if host == 2:
+        record["device"] = record["visible"][2 + record["rank"] % 2]
+
+
+ALL = range(1, 5)
+CUDA, HUNG = {"runtime_version": "cuda 13.2"}, {"error": "TimeoutError: no answer"}
 COUNT, NAME = {"devices_per_host": CARDS}, {"require_name": "H100"}
 
 
@@ -112,7 +128,17 @@ COUNT, NAME = {"devices_per_host": CARDS}, {"require_name": "H100"}
         (on([2, 3], FAILED), {}, [2, 3]),
         (on([2], EMPTY), COUNT, [2]),
         (on([2], masked(4), lose_a_card), COUNT, [2]),
+        (on([2], lose_a_card, mask(ZE_AFFINITY_MASK="0"), CUDA), COUNT, [2]),
+        (on([2], EMPTY, mask(NVIDIA_VISIBLE_DEVICES="GPU-1,GPU-2")), {}, [2]),
+        (on([2], FAILED, HUNG, {"began": 1.0}), {}, [2]),
+        # It may only have come late.
+        (on([2], FAILED, HUNG), {}, []),
         # The user's mistakes.
+        (on([2], lose_a_card, mask(CUDA_VISIBLE_DEVICES="1,2,3,4")), COUNT, []),
+        (on([2], lose_a_card, mask(ONEAPI_DEVICE_SELECTOR="level_zero:0,1,2")), COUNT, []),
+        (all_of(on(ALL, mask(CUDA_VISIBLE_DEVICES="GPU-1,GPU-2")), on([2], EMPTY)), {}, []),
+        (on([2], EMPTY, mask(NVIDIA_VISIBLE_DEVICES="void")), {}, []),
+        (on([2], FAILED, {"error": "RuntimeError: this process was forked"}), {}, []),
         (on([]), {"require_name": "H10O"}, []),
         (on([]), {"devices_per_host": 8}, []),
         (on([1, 2, 3, 4], masked(1)), COUNT, []),
@@ -123,6 +149,9 @@ COUNT, NAME = {"devices_per_host": CARDS}, {"require_name": "H100"}
         (on([2], FAILED, {"error": "ValueError: device index 9 is out of range"}), {}, []),
         # Faults of the whole job, and odd nodes that may be the good ones.
         (on([1, 2, 3], FAILED), COUNT, []),
+        (on([1, 2, 3], lose_a_card, {"visible_error": "CUDA error 999"}), COUNT, []),
+        (all_of(on(ALL, cards_become([1], name="T400")), dealt_anew_on_2), NAME, []),
+        (all_of(on(ALL, cards_become([3], name="T400")), on([2], lose_a_card)), NAME | COUNT, [2]),
         (on([1, 2, 3, 4], cards_become([3], name="T400")), NAME | COUNT, []),
         (on([2], cards_become(name="A100")), {"strict": True}, []),
         (on([1, 2, 3], {"driver_version": "535"}), {"strict": True}, []),
@@ -226,6 +255,18 @@ warning mixed_hardware: NVIDIA A100-SXM4-80GB on ranks 64-71,88-95,232-247,344-3
     )
 
 
+def test_long_names_that_form_no_range_are_all_shown():
+    def name(host):
+        return f"ip-10-{host}-17-201.us-west-2.compute.internal"
+
+    def change(host, record):
+        on(range(3, 9), cards_become(name="A100"))(host, record)
+        record["node"] = name(host)
+
+    summary = str(cluster(8, change, **NAME))
+    assert [host for host in range(3, 9) if name(host) not in summary] == []
+
+
 def kinds(later, earlier):
     return [(c.kind, c.nodes, c.before, c.after) for c in later.diff(earlier)]
 
@@ -282,6 +323,10 @@ def test_a_lost_card_and_what_an_older_file_cannot_know():
     assert kinds(short, whole) == [("card_lost", ("gpu002",), lost, None)]
     assert kinds(whole, short) == [("card_added", ("gpu002",), None, lost)]
     assert [change.kind for change in cluster(2, on([2], FAILED)).diff(whole)] == ["card_lost"] * 4
+    assert cluster(2, on([2], lose_a_card, {"visible_error": "TimeoutError"})).diff(whole) == []
+    replaced = kinds(cluster([1, 9], on([9], lose_a_card)), whole)
+    assert replaced[1:] == [("card_count", ("gpu009",), "4 cards", "3 cards")]
+    assert cluster(2, on([2], {"node": "gpu002.other", "host": "gpu002.other"})).diff(whole) == []
     old = as_release_0_2_wrote(cluster(2, dealt_anew))
     assert (whole.diff(old), old.diff(whole), as_release_0_2_wrote(whole).diff(old)) == ([], [], [])
     assert kinds(short, old) == [("card_lost", ("gpu002",), lost, None)]

@@ -134,7 +134,7 @@ class Call:
             )
 
     def _judge(self, claims: list[Claim], records: dict[int, bytes]) -> bytes:
-        self._judged = judge.judge(self._evidence(claims, records), self._rules)
+        self._judged = judge.judge(self._evidence(claims, records), self._rules, self.deadline)
         return encode(self._judged)
 
     def _evidence(self, claims: list[Claim], records: dict[int, bytes]) -> Evidence:
@@ -143,7 +143,7 @@ class Call:
     def _alone(self, fault: Finding | None = None) -> AuditReport:
         """The report of a lone process, or of a rank that has no verdict of the job's."""
         own = {0: json.dumps(self.own.value).encode()} if self.job.rank == 0 else {}
-        report = judge.judge(self._evidence([], own), self._rules, fault)
+        report = judge.judge(self._evidence([], own), self._rules, self.deadline, fault)
         return self._settle(report, "reporter" if self.job.rank == 0 else "outsider")
 
     def _settle(self, report: AuditReport, role: Role) -> AuditReport:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from .._text import shorten
-from . import hosts, identity, launchers
+from . import identity, launchers, masks
 from .evidence import Evidence
 from .findings import Severity, each, mixed, of_claims, one, place, unique, who
 from .identity import group
@@ -107,7 +107,7 @@ def _short_hosts(evidence: Evidence, rules: Rules) -> Iterable[Finding]:
     def describe(same: list[Record]) -> str:
         count, lacking = faults[same[0]["rank"]]
         advice = f" None is at {lacking}, where the other hosts have one." * bool(lacking)
-        if all(map(hosts.sees_all_granted, same)):
+        if all(map(masks.sees_all_granted, same)):
             advice = " The visibility variables allow no more."
         return f"only {count} of {counted(wanted, 'device')} per host on {who(same)}.{advice}"
 
@@ -121,18 +121,18 @@ def _granted_but_absent(evidence: Evidence, rules: Rules) -> Iterator[Finding]:
         """Users list more indices than there are cards. A container's runtime does not."""
         card, seen = record["device"], len(record["visible"])
         is_whole_gpu = card and card["uuid"] and card.get("vendor") == "nvidia"
-        is_exact = is_whole_gpu and list(record["masks"]) == ["NVIDIA_VISIBLE_DEVICES"]
+        is_exact = is_whole_gpu and list(masks.of(record)) == ["NVIDIA_VISIBLE_DEVICES"]
         if record["status"] == "no_accelerator" or (is_exact and not identity.is_instance(card)):
-            granted = hosts.granted(record) or 0
+            granted = masks.granted(record) or 0
             return (seen, granted) if seen < granted and not record["visible_error"] else None
         return None
 
     def describe(same: list[Record]) -> str:
         seen, granted = fault(same[0]) or (0, 0)
         why = shorten(same[0]["error"] or "check the container's devices", 200)
-        masks = shorten(" and ".join(same[0]["masks"]), 80)
+        names = shorten(" and ".join(masks.of(same[0])), 80)
         return (
-            f"{who(same)}: {seen} of the {counted(granted, 'device')} in {masks} can be seen: {why}"
+            f"{who(same)}: {seen} of the {counted(granted, 'device')} in {names} can be seen: {why}"
         )
 
     cases = [same for key, same in group(evidence.records, fault).items() if key]

@@ -50,6 +50,7 @@ def changes(sizes: tuple[int, int], earlier: list[Host], later: list[Host]) -> l
     pairs = _pair(gone, came, lambda host: host.name)
     # One of the audits may know a node only by its host name.
     pairs += _pair(gone, came, _host_name, lambda old, new: _host_name(old) in (old.name, new.name))
+    pairs += _pair(gone, came, lambda host: host.name.partition(".")[0], _one_lacks_its_domain)
     found += _hosts_changed([host.name for host in gone], [host.name for host in came])
     # The nodes on which a kind of value has gone from one to another.
     shifts: dict[tuple[str, str, str], set[str]] = collections.defaultdict(set)
@@ -69,6 +70,10 @@ def changes(sizes: tuple[int, int], earlier: list[Host], later: list[Host]) -> l
 
 def _host_name(host: Host) -> str:
     return str(host.records[0]["host"])
+
+
+def _one_lacks_its_domain(old: Host, new: Host) -> bool:
+    return "." not in old.name or "." not in new.name
 
 
 def _merge_namesakes(hosts: list[Host]) -> list[Host]:
@@ -142,7 +147,8 @@ def _cards_changed(
 
 
 def _lists_all_cards(host: Host) -> bool:
-    return not host.cards or all("visible" in record for record in host.records)
+    has_looked = ("visible" in r and not r.get("visible_error") for r in host.records)
+    return not host.cards or all(has_looked)
 
 
 def _card_shifts(old: Record, new: Record) -> Iterator[tuple[str, str, str]]:
@@ -170,6 +176,11 @@ def _novelties(earlier: list[Host], came: list[Host]) -> Iterator[tuple[tuple[st
         for host in came if usual else ():
             for value in _unmatched(_known(map(facts, host.records)), usual):
                 yield (kind, _text(usual[0], word), _text(value, word)), host.name
+    counts = collections.Counter(len(host.cards) for host in earlier if _lists_all_cards(host))
+    for host in came if counts else ():
+        if _lists_all_cards(host) and len(host.cards) not in counts:
+            before = counted(counts.most_common(1)[0][0], "card")
+            yield ("card_count", before, counted(len(host.cards), "card")), host.name
     cards = [{"rank": 0, "device": card} for host in earlier for card in host.cards]
     models = [same[0]["device"] for same in identity.by_hardware(cards).values()]
     for host in came if models else ():

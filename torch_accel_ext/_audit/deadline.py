@@ -22,12 +22,16 @@ class Deadline:
     def __init__(self, timeout: float) -> None:
         self.cutoff = time.monotonic() + 0.9 * timeout
         self.closing = max(0.1 * timeout, 1.0)
+        self.timeout, self.is_cut_short = timeout, False
 
     def until_cutoff(self) -> float:
         return self.cutoff - time.monotonic()
 
     def left(self) -> float:
         return self.until_cutoff() + self.closing
+
+    def cut_short(self) -> None:
+        self.cutoff, self.is_cut_short = min(self.cutoff, time.monotonic()), True
 
     def expire(self) -> None:
         self.cutoff = time.monotonic() - self.closing

@@ -66,4 +66,4 @@ def who(records: list[Record], with_addresses: bool = False) -> str:
 
 
 def place(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    return phrase(ranks) + (f" ({host_list(hosts, 80)})" if hosts else "")
+    return phrase(ranks) + (f" ({host_list(hosts, 140)})" if hosts else "")

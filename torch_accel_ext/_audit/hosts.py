@@ -1,14 +1,10 @@
 """A job's records by host, for an audit of any release."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import identity
 from .schema import Record
-
-_ONE_DEVICE = re.compile(r"\d+([.:]\d+)?|(GPU|MIG)-.+")
-_NO_DEVICE = "", "-1", "none", "NoDevFiles"
 
 
 class Host(NamedTuple):
@@ -27,21 +23,3 @@ def gather(records: list[Record], pooled: Sequence[Record]) -> list[Host]:
             seen = list(used.values())
         hosts.append(Host(name, same, seen))
     return hosts
-
-
-def granted(record: Record) -> int | None:
-    """How many devices the narrowest of a rank's masks lists. A mask such as "all" lists none."""
-    counts = []
-    for mask in map(str, record["masks"].values()):
-        entries = {entry.strip() for entry in mask.split(",")}
-        if mask.strip() in _NO_DEVICE:
-            counts.append(0)
-        elif all(map(_ONE_DEVICE.fullmatch, entries - {""})):
-            counts.append(len(entries - {""}))
-    return min(counts, default=None)
-
-
-def sees_all_granted(record: Record) -> bool:
-    """Whether its masks, and not its host, are the reason that a rank sees no more devices."""
-    count = granted(record)
-    return count is not None and len(record.get("visible", ())) >= count

@@ -1,9 +1,11 @@
 """Makes the report: from the checks, or from a fault that kept this rank from the exchange."""
 
 import datetime
+import time
 
 from . import hosts, identity, launchers, summary, suspects
 from .checks import CHECKS
+from .deadline import Deadline
 from .evidence import Evidence
 from .job import Job
 from .report import AuditReport, Finding, Group
@@ -11,12 +13,17 @@ from .rules import Rules
 from .schema import Record
 
 
-def judge(evidence: Evidence, rules: Rules, fault: Finding | None = None) -> AuditReport:
+def judge(
+    evidence: Evidence, rules: Rules, deadline: Deadline, fault: Finding | None = None
+) -> AuditReport:
     findings = [fault] if fault else [f for check in CHECKS for f in check(evidence, rules)]
     place, records = evidence.job.place, evidence.records
     groups, by_host = identity.groups(records), hosts.gather(records, evidence.hosts)
-    asked = rules.require_name, rules.devices_per_host, launchers.planned_hosts(place)
-    suspect_nodes = () if fault else suspects.find(map(vars, findings), by_host, *asked)
+    context = suspects.Context(rules.require_name, rules.devices_per_host)
+    if not deadline.is_cut_short:  # When a job is cancelled, silence says nothing of a node.
+        context.planned = launchers.planned_hosts(place)
+        context.in_good_time = time.time() - deadline.timeout / 2
+    suspect_nodes = () if fault else suspects.find(map(vars, findings), by_host, context)
     return AuditReport(
         evidence.job.world_size,
         sorted(findings, key=lambda finding: finding.severity != "error"),
@@ -29,7 +36,7 @@ def judge(evidence: Evidence, rules: Rules, fault: Finding | None = None) -> Aud
         hosts=evidence.hosts,
         rules=rules.to_dict(),
         suspect_nodes=suspect_nodes,
-        overview=summary.overview(groups, by_host, suspect_nodes),
+        overview=summary.overview(groups, by_host, suspect_nodes, bool(rules.devices_per_host)),
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -44,6 +45,7 @@ class OwnRecord:
             "node": launchers.node_name() or host,
             "machine_id": _boot_id(),
             "pid": os.getpid(),
+            "began": round(time.time(), 3),
             "status": "failed",
             "error": f"TimeoutError: {TOO_LATE}",
             "device": None,

@@ -25,6 +25,7 @@ RECORD: Shape = {
     **dict.fromkeys(["error", "runtime_version"], (str, NULL)),
     **dict.fromkeys(["machine_id", "driver_version", "visible_error"], (str, NULL, ABSENT)),
     **dict.fromkeys(["node", "nccl_version"], (str, NULL, ABSENT)),
+    "began": (float, int, ABSENT),
     "local_rank": (int, NULL),
     "device": (dict, NULL),
     "device_passed": (bool,),

@@ -99,7 +99,9 @@ def _complete(audit: Record) -> Record:
                 raise
     if not known.keys() >= {"suspect_nodes", "overview"}:
         by_host = hosts.gather(records, known.get("hosts", []))
-        known.setdefault("suspect_nodes", suspects.find(known["findings"], by_host))
+        known.setdefault(
+            "suspect_nodes", suspects.find(known["findings"], by_host, suspects.Context())
+        )
         groups = [(group["description"], group["ranks"]) for group in known["groups"]]
         known.setdefault("overview", summary.overview(groups, by_host, known["suspect_nodes"]))
     return {"hosts": [], **known, "extra": audit}

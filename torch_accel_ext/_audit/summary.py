@@ -12,7 +12,7 @@ from .schema import Record
 
 _WIDTH, _HEIGHT = 100, 24
 _GROUPS_SHOWN = 4
-_MOST_IN_OVERVIEW = _GROUPS_SHOWN + 3
+_MOST_IN_OVERVIEW = _GROUPS_SHOWN + 6
 _MOST_LINES_EACH = 5
 
 
@@ -23,15 +23,19 @@ def by_ranks(groups: Sequence[tuple[str, Sequence[int]]]) -> list[str]:
 
 
 def overview(
-    groups: Sequence[tuple[str, Sequence[int]]], hosts: list[Host], suspects: Sequence[str]
+    groups: Sequence[tuple[str, Sequence[int]]],
+    hosts: list[Host],
+    suspects: Sequence[str],
+    counts_cards: bool = False,
 ) -> tuple[str, ...]:
     """The lines above the findings. Only the judge has the records that they come from."""
-    lines = _by_hosts(hosts) if len(hosts) > 1 else by_ranks(groups)
+    lines = _by_hosts(hosts) if len(hosts) > 1 or (hosts and counts_cards) else by_ranks(groups)
     unknown = [r["rank"] for host in hosts for r in host.records if not r.get("device_known", True)]
     if unknown:
         lines.append(f"the device of {phrase(unknown)} was not known: all in sight were judged")
     if suspects:
-        lines.append(f"suspect: {host_list(suspects, 80)}")
+        text = f"suspect: {host_list(suspects, 270)}"
+        lines += textwrap.wrap(text, _WIDTH - 2, subsequent_indent="  ", break_on_hyphens=False)[:4]
     return tuple(shorten(line, _WIDTH - 2) for line in lines)
 
 

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         os._exit(status)
 
     def finish_soon(number: int, frame: object) -> None:
-        call.deadline.cutoff = min(call.deadline.cutoff, time.monotonic())
+        call.deadline.cut_short()
         _after(_SECONDS_TO_FINISH, lambda: give_up(128 + number, "the audit was stopped"))
 
     def watch_the_driver() -> None:

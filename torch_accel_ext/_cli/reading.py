@@ -31,6 +31,9 @@ def _without_collections() -> Iterator[None]:
 @_without_collections()
 def show(options: argparse.Namespace) -> int:
     report = _open(options.file)
+    is_simulated = (report.extra or {}).get("simulated")
+    if options.suspect_nodes and is_simulated:
+        notice(SIMULATED)
     if options.suspect_nodes and options.json:
         print_json({"suspect_nodes": list(report.suspect_nodes)})
     elif options.suspect_nodes:
@@ -42,7 +45,7 @@ def show(options: argparse.Namespace) -> int:
     elif options.json:
         print_json(report.to_dict())
     else:
-        print(f"{report}\n{SIMULATED}" if (report.extra or {}).get("simulated") else report)
+        print(f"{report}\n{SIMULATED}" if is_simulated else report)
     return 0
 
 
