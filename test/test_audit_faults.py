@@ -59,6 +59,14 @@ def plan(seed):
     return ranks + others, not set(troubles) & set(FAULTS)
 
 
+def is_whole(processes):
+    """Whether those that live are one sound job, as when a rank is killed and its double lives."""
+    living = [p for p in processes if p["job"] < STRANGER and "killed_after" not in p]
+    return sorted(p["rank"] for p in living) == list(range(processes[0]["size"])) and all(
+        p["job"] == 1 and max(p["start"], p["driver"]) < TIMEOUT for p in living
+    )
+
+
 def take_part(index, process, connect, results):
     variables = {"JOB_ID": process["job"], "PROCID": process["rank"]}
     variables["STEP_NUM_TASKS"] = process["size"]
@@ -110,8 +118,10 @@ def run_case(seed, port, folder):
         problem = "too slow"
     elif any(ok for job, ok, _, _ in outcomes if job >= STRANGER):
         problem = "a stranger passed"
-    elif ours and all(ours) != is_sound:
-        problem = "a sound job failed" if is_sound else "a faulty job passed"
+    elif is_sound and not all(ours):
+        problem = "a sound job failed"
+    elif ours and all(ours) and not is_whole(processes):
+        problem = "a faulty job passed"
     else:
         return None
     return f"seed {seed}: {problem}\n{processes}\n{outcomes}"
