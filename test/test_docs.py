@@ -3,6 +3,7 @@
 import doctest
 import os
 import re
+import socket
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import torch_accel_ext as accel
-from helpers import ROOT, python, run, run_python
+from helpers import ROOT, in_threads, job_variables, python, run, run_python
+from simulated_cuda import TWINS, variables
 from torch_accel_ext.testing import card
 
 # The library that the docs' tests are about.
@@ -33,6 +35,21 @@ def test_the_readmes_first_example(driver):
     (text,) = re.findall(r"```pycon\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     example = doctest.DocTestParser().get_doctest(text, {}, "README", None, 0)
     assert doctest.DocTestRunner().run(example) == (0, 3)  # Failures and attempts.
+
+
+@pytest.mark.cuda
+def test_the_audits_first_example_names_a_node_that_lacks_a_card():
+    code = f"import os, torch, torch_accel_ext as accel\n{code_blocks('audit.md')[0]}"
+    code += "print(torch.cuda.current_device())"
+
+    def job(cards, status):
+        env = variables(cards) | job_variables(2)
+        ranks = [env | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+        return in_threads(lambda r: run_python(code, cold=True, env=ranks[r], status=status), 2)
+
+    assert [rank.stdout for rank in job(TWINS, 0)] == ["0\n", "1\n"]
+    for rank in job(TWINS[:1], 1):
+        assert f"query_failed: rank 1 ({socket.gethostname()})" in rank.stderr
 
 
 def recipes():
