@@ -50,7 +50,8 @@ def _replace(target: Path, text: str) -> None:
 
 
 def _is_for_writing(descriptor: int) -> bool:
-    assert sys.platform != "win32"  # It has no /dev/fd.
+    if sys.platform == "win32":  # It cannot tell us, and adding to a file loses nothing.
+        return True
     import fcntl
 
     return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
