@@ -1,9 +1,10 @@
-"""Runs programs for the tests."""
+"""Runs programs for the tests, and finds those in the docs."""
 
 import concurrent.futures
 import itertools
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -24,6 +25,11 @@ assert accel.current_device_name() == "B" and torch.accelerator.device_count() =
 print(accel._C.__file__)
 """
 IS_COMPILED = "import torch_accel_ext as accel; print(accel.has_extension())"
+
+
+def code_blocks(page, language="python"):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 def environment(changes=None):

@@ -2,7 +2,6 @@
 
 import doctest
 import os
-import re
 import socket
 import sys
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import torch_accel_ext as accel
-from helpers import ROOT, in_threads, job_variables, python, run, run_python
+from helpers import code_blocks, in_threads, job_variables, python, run, run_python
 from simulated_cuda import TWINS, variables
 from torch_accel_ext.testing import card
 
@@ -26,13 +25,9 @@ def is_hopper():
 """
 
 
-def code_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
-
-
 @pytest.mark.cuda
 def test_the_readmes_first_example(driver):
-    (text,) = re.findall(r"```pycon\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    (text,) = code_blocks("../README.md", "pycon")
     example = doctest.DocTestParser().get_doctest(text, {}, "README", None, 0)
     assert doctest.DocTestRunner().run(example) == (0, 3)  # Failures and attempts.
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 import slurm
 import torch_accel_ext as accel
 from helpers import (
-    ROOT,
     cli,
+    code_blocks,
     environment,
     free_port,
     in_threads,
@@ -124,7 +124,7 @@ def test_a_batch_script_its_steps_at_once_and_launchers_inside_it(head, tmp_path
 
 
 def recipe(index):
-    return re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)[index]
+    return code_blocks("operating.md", "sh")[index]
 
 
 def audit_command(folder, bad_cards):

@@ -10,7 +10,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
-from helpers import ROOT, environment
+from helpers import ROOT, code_blocks, environment
 from jobs import as_json, card, cluster, job, offer, verdict
 
 CARDS = 4
@@ -357,7 +357,7 @@ def test_what_cannot_be_compared():
 
 
 def test_the_recipe_for_resuming(tmp_path):
-    (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.S)
+    (recipe,) = code_blocks("operating.md")
     offer(card(1))
     torch.save({"audit": accel.audit()}, tmp_path / "checkpoint.pt")
     offer(card(1, "H200"))

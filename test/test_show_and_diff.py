@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, cli, python, run
+from helpers import ROOT, cli, code_blocks, python, run
 from jobs import cluster
 from simulated_cuda import EIGHT
 
@@ -110,6 +110,6 @@ def test_the_example_of_diff(tmp_path):
 
     (tmp_path / "yesterday.json").write_text(cluster([1, 2, 3], swap(1)).to_json())
     (tmp_path / "today.json").write_text(cluster([9, 1, 2], swap(7)).to_json())
-    page = (ROOT / "docs/operating.md").read_text()
-    command, output = re.search(r"\$ torch-accel-ext (diff.*?)\n(.*?)```", page, re.S).groups()
+    (example,) = code_blocks("operating.md", "console")
+    command, output = re.fullmatch(r"\$ torch-accel-ext (diff.*?)\n(.*)", example, re.S).groups()
     assert cli(*command.split(), cwd=tmp_path, status=1).stdout == output
