@@ -50,7 +50,7 @@ def _replace(target: Path, text: str) -> None:
 
 
 def _is_for_writing(descriptor: int) -> bool:
-    if sys.platform == "win32":  # It cannot tell us, and adding to a file loses nothing.
+    if sys.platform == "win32":  # For mypy: Windows has no /dev/fd, so it never comes here.
         return True
     import fcntl
 
