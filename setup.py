@@ -37,6 +37,7 @@ def environment_with_torch() -> dict[str, str] | None:
     environment that is being installed into.
     """
     own = {**os.environ, "TORCH_ACCEL_EXT_NATIVE": "off", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    own.pop("TORCH_ACCEL_EXT_FAKE_DEVICES", None)
     outer = {k: v for k, v in own.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     for variables in (own, outer):
         if subprocess.run([sys.executable, "-c", FIND_TORCH], env=variables).returncode == 0:

@@ -1,6 +1,10 @@
-"""Ask what hardware a PyTorch program runs on, whatever the backend."""
+"""Ask what hardware a PyTorch program runs on, whatever the backend.
+
+PYTEST_DONT_REWRITE, or pytest would warn where a program has imported this package before it.
+"""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 import torch
@@ -84,3 +88,6 @@ __all__ = [
     "register_backend",
     "testing",
 ]
+
+if os.environ.get("TORCH_ACCEL_EXT_FAKE_DEVICES"):
+    importlib.import_module(".testing._whole_process", __name__).start_from_variable()

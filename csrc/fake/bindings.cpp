@@ -43,19 +43,24 @@ Dtypes toDtypes(py::handle names) {
 
 void enterMachine(
     py::handle type,
-    py::list cards,
+    int slots,
     size_t hostRoom,
     uint64_t seed,
     std::string farewell) {
-  MachineSpec spec{std::nullopt, {}, hostRoom, seed};
+  MachineSpec spec{std::nullopt, slots, hostRoom, seed};
   if (!type.is_none()) {
     spec.type = unwrap(type).type();
   }
+  enter(spec, farewell);
+}
+
+void showCardsFrom(py::handle type, py::list cards) {
+  std::vector<CardSpec> specs;
   for (const auto item : cards) {
     const auto card = item.cast<py::tuple>();
-    spec.cards.push_back({card[0].cast<size_t>(), toDtypes(card[1])});
+    specs.push_back({card[0].cast<size_t>(), toDtypes(card[1])});
   }
-  enter(spec, farewell);
+  showCards(unwrap(type).type(), specs);
 }
 
 void addKernelsFrom(py::handle type, py::list kernels) {
@@ -102,6 +107,7 @@ void defineFakes(py::module_& m) {
   });
   m.def("fake_enter", &enterMachine);
   m.def("fake_leave", &leave);
+  m.def("fake_show_cards", &showCardsFrom);
   m.def("fake_has_survivors", [](handle type) {
     return hasSurvivors(unwrap(type).type());
   });

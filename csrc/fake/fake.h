@@ -35,7 +35,7 @@ struct CardSpec {
 
 struct MachineSpec {
   std::optional<DeviceType> type; // Without one, torch has no accelerator.
-  std::vector<CardSpec> cards;
+  int slots;
   size_t hostRoom;
   uint64_t seed;
 };
@@ -45,6 +45,8 @@ struct MachineSpec {
 // is the error for tensors that outlive the machine.
 void enter(const MachineSpec&, const std::string& farewell);
 void leave();
+// Fills the first slots. A mask may change them until the runtime starts.
+void showCards(DeviceType, const std::vector<CardSpec>&);
 // Whether a tensor or event of this type has outlived its machine.
 bool hasSurvivors(DeviceType);
 // Removes the type's guard, allocator and kernels, which `leave` does not.

@@ -30,7 +30,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   DeviceIndex deviceCount() const noexcept {
     if (const auto machine = countsRealDevices ? nullptr : findMachine(type_)) {
-      return countOf(*machine);
+      return machine->count;
     }
     return real ? real->deviceCount() : 0;
   }
@@ -44,7 +44,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void uncheckedSetDevice(Device device) const noexcept {
     const auto machine = findMachine(type_);
-    if (machine && device.has_index() && device.index() < countOf(*machine)) {
+    if (machine && device.has_index() && device.index() < machine->count) {
       selectionOn(machine).device = device.index();
     }
   }
@@ -126,7 +126,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (const auto machine = findMachine(type_)) {
       Selection& own = selectionOn(machine);
       device = device.has_index() ? device : Device(type_, own.device);
-      if (device.index() < countOf(*machine)) {
+      if (device.index() < machine->count) {
         auto& current = own.streams[device.index()];
         earlier = std::exchange(current, id.value_or(current));
       }

@@ -35,7 +35,7 @@ struct Hooks : Interface {
     return true;
   }
   DeviceIndex deviceCount() const {
-    return countOf(*machineOf(type));
+    return machineOf(type)->count;
   }
   DeviceIndex getCurrentDevice() const {
     return indexOn(machineOf(type), type);

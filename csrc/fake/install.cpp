@@ -97,10 +97,10 @@ void enter(const MachineSpec& spec, const std::string& farewell) {
   machine->type = spec.type;
   machine->hostRoom = spec.hostRoom;
   machine->farewell = farewell;
-  for (const CardSpec& card : spec.cards) {
-    const Device device(*spec.type, countOf(*machine));
+  for (int i = 0; i < spec.slots; ++i) {
+    const Device device(*spec.type, static_cast<DeviceIndex>(i));
     machine->cards.push_back(
-        {card, at::make_generator<Random>(device, spec.seed), {}});
+        {{}, at::make_generator<Random>(device, spec.seed), {}});
   }
   if (spec.type != DeviceType::PrivateUse1) {
     (void)(Locked(), state.stack.push_back(machine));
@@ -133,6 +133,15 @@ void leave() {
       c10::GetCPUAllocator() == &watchedHost) {
     c10::SetCPUAllocator(watchedHost.real);
   }
+}
+
+void showCards(DeviceType type, const std::vector<CardSpec>& specs) {
+  const auto machine = machineOf(type);
+  Locked locked;
+  for (size_t i = 0; i < specs.size(); ++i) {
+    static_cast<CardSpec&>(machine->cards.at(i)) = specs[i];
+  }
+  machine->count = static_cast<DeviceIndex>(specs.size());
 }
 
 bool hasSurvivors(DeviceType type) {

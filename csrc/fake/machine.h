@@ -33,6 +33,7 @@ struct Card : CardSpec {
 struct Machine {
   std::optional<DeviceType> type;
   std::vector<Card> cards;
+  std::atomic<DeviceIndex> count{0}; // Of those in sight.
   std::list<Block> blocks;
   size_t hostRoom = 0;
   std::string farewell;
@@ -99,10 +100,6 @@ inline std::shared_ptr<Machine> machineOf(DeviceType type) {
   return machine;
 }
 
-inline DeviceIndex countOf(const Machine& machine) {
-  return static_cast<DeviceIndex>(machine.cards.size());
-}
-
 // What one thread has selected on one machine.
 struct Selection {
   std::weak_ptr<Machine> machine;
@@ -133,7 +130,7 @@ inline DeviceIndex indexOn(
     const std::shared_ptr<Machine>& machine, Device device) {
   const auto index =
       device.has_index() ? device.index() : selectionOn(machine).device;
-  if (index >= countOf(*machine)) {
+  if (index >= machine->count) {
     fail("bad index", Device(device.type(), index));
   }
   return index;

@@ -1,19 +1,18 @@
 """What one rank sees. docs/audit.md describes the format."""
 
-import contextlib
 import functools
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from .. import _resolve
-from .._backends import BUILT_IN, VISIBILITY_VARIABLES
+from .._backends import BUILT_IN, VISIBILITY_VARIABLES, fake
+from .._backends.cpu import boot_id
 from .._backends.cuda import loaded_nccl_version
 from .._errors import DriverError, NoAcceleratorError
 from .._text import shorten
@@ -43,7 +42,7 @@ class OwnRecord:
             "local_rank": local_rank,
             "host": (host := socket.gethostname()),
             "node": launchers.node_name() or host,
-            "machine_id": _boot_id(),
+            "machine_id": boot_id(),
             "pid": os.getpid(),
             "began": round(time.time(), 3),
             "status": "failed",
@@ -51,6 +50,7 @@ class OwnRecord:
             "device": None,
             "device_passed": False,
             "device_known": True,
+            "fake": bool(fake.entered),
             "visible": [],
             "visible_error": None,
             "torch_version": str(torch.__version__),
@@ -134,10 +134,3 @@ def _try(step: Callable[[], Record | None]) -> Record:
             return {"error": shorten(f"{type(error).__name__}: {error}", 500)}
         status = "failed" if isinstance(error, DriverError) else "no_accelerator"
         return {"status": status, "error": shorten(error, 500)}
-
-
-def _boot_id() -> str | None:
-    """The same in all containers on a machine, and different on machines with one name."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text("ascii", "replace").strip() or None
-    return None

@@ -29,7 +29,7 @@ RECORD: Shape = {
     "local_rank": (int, NULL),
     "device": (dict, NULL),
     "device_passed": (bool,),
-    "device_known": (bool, ABSENT),
+    **dict.fromkeys(["device_known", "fake"], (bool, ABSENT)),
     **dict.fromkeys(["visible", "lacks_kernels"], (list, ABSENT)),
     "masks": (dict,),
 }

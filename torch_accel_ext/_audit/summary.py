@@ -12,7 +12,7 @@ from .schema import Record
 
 _WIDTH, _HEIGHT = 100, 24
 _GROUPS_SHOWN = 4
-_MOST_IN_OVERVIEW = _GROUPS_SHOWN + 6
+_MOST_IN_OVERVIEW = _GROUPS_SHOWN + 7
 _MOST_LINES_EACH = 5
 
 
@@ -33,6 +33,8 @@ def overview(
     unknown = [r["rank"] for host in hosts for r in host.records if not r.get("device_known", True)]
     if unknown:
         lines.append(f"the device of {phrase(unknown)} was not known: all in sight were judged")
+    if faked := sorted(r["rank"] for host in hosts for r in host.records if r.get("fake")):
+        lines.append(f"the devices of {phrase(faked)} are fake")
     if suspects:
         text = f"suspect: {host_list(suspects, 270)}"
         lines += textwrap.wrap(text, _WIDTH - 2, subsequent_indent="  ", break_on_hyphens=False)[:4]

@@ -37,6 +37,13 @@ class CpuBackend(Backend):
         )
 
 
+def boot_id() -> str | None:
+    """The same in all containers on a machine, and different on machines with one name."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text("ascii", "replace").strip() or None
+    return None
+
+
 def name_from_sysctl() -> str:
     """The chip's name on macOS."""
     command = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]

@@ -1,6 +1,6 @@
 """The devices of `testing.fake_devices`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -8,24 +8,51 @@ from .._errors import NoAcceleratorError
 from .._properties import DeviceProperties
 from .base import Backend
 
+_Devices = Sequence[DeviceProperties]
+
+
+class Cards:
+    """The devices in sight. Like a driver, it follows the masks until it has been started."""
+
+    def __init__(self, installed: _Devices, visible: Callable[[_Devices], _Devices] = list) -> None:
+        self.installed, self._visible = installed, visible
+        self._settled: _Devices | None = None
+
+    def settle(self) -> None:
+        self._settled = self._now()
+
+    def _now(self) -> _Devices:
+        return self._visible(self.installed) if self._settled is None else self._settled
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+    def __iter__(self) -> Iterator[DeviceProperties]:
+        return iter(self._now())
+
+    def __getitem__(self, index: int) -> DeviceProperties:
+        return self._now()[index]
+
 
 class FakeBackend(Backend):
     """One entry into the context manager. While it is innermost, it decides the accelerator."""
 
     dynamo_guards_on_current_device = True
 
-    def __init__(
-        self, device_type: torch.device, devices: Sequence[DeviceProperties], is_accelerator: bool
-    ) -> None:
+    def __init__(self, device_type: torch.device, devices: Cards, is_accelerator: bool) -> None:
         super().__init__(device_type)
         self.devices, self.is_accelerator, self.selected = devices, is_accelerator, 0
         # Where torch sees the devices too, each thread has its own selection, which torch keeps.
         self.torchs_reader: Callable[[], int] | None = None
 
+    def start(self) -> None:
+        self.count()
+
     def index_reader(self) -> Callable[[], int]:
         return self.torchs_reader or (lambda: self.selected)
 
     def count(self) -> int:
+        self.devices.settle()
         if not self.devices:
             raise NoAcceleratorError(f"the fake {self.type!r} backend has no device")
         return len(self.devices)

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 
 from .._api import get_device_properties, list_devices
+from .._backends import fake
 from .._errors import NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties
 from .output import SIMULATED, notice, print_json, print_table
@@ -27,11 +28,14 @@ def run(options: argparse.Namespace) -> int:
         notice(f"{error}. Showing the CPU.")
         devices = [get_device_properties("cpu")]
     if options.json:
-        print_json({"devices": [d.to_dict() for d in devices], "simulated": options.simulated})
+        origin = {"simulated": options.simulated, "fake": bool(fake.entered)}
+        print_json({"devices": [d.to_dict() for d in devices], **origin})
         return 0
     print_table(["device", "name", "memory", "arch", "units", "PCI address"], _rows(devices))
     if options.simulated:
         print(SIMULATED)
+    elif fake.entered and devices[0].device.type != "cpu":
+        print("These devices are fake.")
     return 0
 
 

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from .._backends import fake
 from .._properties import DeviceProperties
 from .._vendor_tools import TOOLS, Entry, ask_tool, entry_for, vendor_of
 from .listing import visible_devices
@@ -13,6 +14,8 @@ def run(options: argparse.Namespace) -> int:
     tool, problem, rows = None, None, []
     complaints: list[str] = []
     try:
+        if fake.entered:
+            raise RuntimeError("the devices are fake, so no vendor's tool knows them")
         devices = visible_devices(options.timeout)
         vendor = vendor_of(devices[0])
         if vendor is None:

@@ -1,6 +1,7 @@
 """Real cards as torch reports them. docs/cards.md says where each value comes from."""
 
 import copy
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -205,7 +206,9 @@ def torch_fields(device: DeviceProperties) -> dict[str, object]:
 
 
 def card(key: str) -> DeviceProperties:
-    """What this package reports on a real card, by its key in `CARDS`, in any letter case.
+    """What this package reports on a real card, by its key in `CARDS` or its full name.
+
+    Letter case, spaces and hyphens do not count.
 
     Raises:
         TypeError: The key is not a str.
@@ -214,6 +217,10 @@ def card(key: str) -> DeviceProperties:
     if not isinstance(key, str):
         raise TypeError(f"key must be a str, not {type(key).__name__}")
     for known, found in CARDS.items():
-        if known.lower() == key.strip().lower():
+        if _bare(key) in (_bare(known), _bare(found.name)):
             return found
     raise ValueError(f"unknown card {key!r}: the keys are {', '.join(CARDS)}")
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()

@@ -22,7 +22,7 @@ class FakeDevices(contextlib.ContextDecorator):
     def __init__(
         self,
         device_type: torch.device | None,
-        devices: list[DeviceProperties],
+        devices: fake.Cards,
         patch_torch: bool = False,
     ) -> None:
         self._type, self._devices, self._patch_torch = device_type, devices, patch_torch
@@ -38,7 +38,7 @@ class FakeDevices(contextlib.ContextDecorator):
             if self._patch_torch or stack.layers:  # The innermost block counts for torch too.
                 _native.load(may_compile=False)
                 layer = stack.enter(backend.type if device_type else None, self._devices)
-                if backend.type in ("cuda", "xpu") and self._devices:
+                if backend.type in ("cuda", "xpu") and self._devices.installed:
                     backend.torchs_reader = getattr(torch, backend.type).current_device
             fake.entered.append(backend)
             self._entries.append((backend, layer))
@@ -89,11 +89,11 @@ def fake_devices(
     described = describe_all(devices)
     chosen = _own_type(described) if device_type is None else _resolve.bare_type(device_type)
     if patch_torch:
-        _check_for_torch(chosen, described)
-    return FakeDevices(chosen, described, patch_torch)
+        check_for_torch(chosen, described)
+    return FakeDevices(chosen, fake.Cards(described), patch_torch)
 
 
-def _check_for_torch(device_type: torch.device | None, devices: list[DeviceProperties]) -> None:
+def check_for_torch(device_type: torch.device | None, devices: list[DeviceProperties]) -> None:
     if device_type is not None and device_type.type not in stack.TYPES:
         raise ValueError(f"patch_torch knows the types {stack.TYPES}, and not {device_type.type!r}")
     if len(vendors := sorted({device.vendor for device in devices if device.vendor})) > 1:

@@ -8,6 +8,7 @@ import torch
 
 from .. import _native
 from .._api import register_backend
+from .._backends.fake import Cards
 from .._properties import DeviceProperties
 from .._torchs_accelerator import privateuse1_name
 from ._devices import describe_all
@@ -37,7 +38,10 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     """
     described = describe_all(devices)
     if stack.layers:
-        raise RuntimeError("simulate() lasts for the process: call it outside fake_devices()")
+        raise RuntimeError(
+            "simulate() lasts for the process: call it outside fake_devices(), "
+            "and without TORCH_ACCEL_EXT_FAKE_DEVICES"
+        )
     is_first = sys.modules.get(f"torch.{DEVICE_TYPE}") is not sim_module
     if is_first and privateuse1_name() != "privateuseone":
         raise RuntimeError(f"cannot simulate devices: {privateuse1_name()!r} has taken PrivateUse1")
@@ -46,7 +50,7 @@ def simulate(devices: Iterable[str | DeviceProperties]) -> None:
     except _native.binary.BuildError as error:
         raise RuntimeError(f"simulate() needs the compiled extension, but {error}") from None
     with stack.lock:
-        machine = NativeMachine(privateuse1_name(), described)
+        machine = NativeMachine(privateuse1_name(), Cards(described))
         _patches.close()
         if is_first:
             _register()

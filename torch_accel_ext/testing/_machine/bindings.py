@@ -161,7 +161,7 @@ def of_accelerator(machine: Machine | None) -> Functions:
 def show_cuda_or_xpu(patches: Patches, machine: Machine, architectures: str | None) -> None:
     """The two have the same bindings, or a part of them."""
     runtime, prefix = Runtime(machine), f"_{machine.type}_"
-    own = " ".join(sorted({card.architecture for card in machine.cards if card.architecture}))
+    own = " ".join(sorted({card.architecture or "" for card in machine.cards.installed} - {""}))
     functions: Functions = {
         "init": runtime.start,
         "getDeviceCount": runtime.count,

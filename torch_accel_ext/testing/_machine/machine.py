@@ -2,13 +2,12 @@
 
 import os
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ... import _native
-from ..._properties import DeviceProperties
+from ..._backends.fake import Cards
 from . import dtypes, host, refusals
 
 _VENDORS = {"cuda": "nvidia", "xpu": "intel", "mps": "apple"}
@@ -24,17 +23,24 @@ _NO_LIMIT = 2**62
 class Machine:
     """Without the extension, devices can be selected and seeded, and no memory is ever in use."""
 
-    def __init__(self, device_type: str, cards: Sequence[DeviceProperties]) -> None:
+    def __init__(self, device_type: str, cards: Cards) -> None:
         self.type, self.cards = device_type, cards
-        self.vendor = next((c.vendor for c in cards if c.vendor), _VENDORS.get(device_type))
-        self.fractions = [1.0] * len(cards)
+        vendors = (card.vendor for card in cards.installed if card.vendor)
+        self.vendor = next(vendors, _VENDORS.get(device_type))
+        self.fractions = [1.0] * len(cards.installed)
         self._started_in: int | None = None
         self._first, self._threads = 0, threading.local()
         self._generators: dict[int, torch.Generator] = {}
 
     def touch(self) -> None:
         """Note that the driver would have started, which no later fork survives."""
-        self._started_in = self._started_in or os.getpid()
+        if not self._started_in:
+            self.cards.settle()
+            self._show_cards()
+            self._started_in = os.getpid()
+
+    def _show_cards(self) -> None:
+        pass
 
     def is_in_bad_fork(self) -> bool:
         return self._started_in not in (None, os.getpid())
@@ -112,12 +118,18 @@ class Machine:
 class NativeMachine(Machine):
     """Making one puts it on the extension's stack."""
 
-    def __init__(self, device_type: str, cards: Sequence[DeviceProperties]) -> None:
+    def __init__(self, device_type: str, cards: Cards) -> None:
         super().__init__(device_type, cards)
         self._native, self._type = _native.extension, torch.device(device_type)
-        specs = [(self.capacity(i), dtypes.lacking(device_type, c)) for i, c in enumerate(cards)]
         seed = torch.initial_seed()  # So that a seed from before the block counts.
-        self._native.fake_enter(self._type, specs, host.room(), seed, refusals.OUTLIVED)
+        slots = len(cards.installed)
+        self._native.fake_enter(self._type, slots, host.room(), seed, refusals.OUTLIVED)
+        self._show_cards()
+
+    def _show_cards(self) -> None:
+        cards = enumerate(self.cards)
+        specs = [(self.capacity(i), dtypes.lacking(self.type, card)) for i, card in cards]
+        self._native.fake_show_cards(self._type, specs)
 
     def resume(self) -> None:
         if self.is_in_bad_fork():

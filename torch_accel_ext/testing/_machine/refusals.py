@@ -1,12 +1,12 @@
 """What a card refuses, in torch's words, and what only a real one can do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from ... import _native
-from ..._properties import DeviceProperties
+from ..._backends.fake import Cards
 from .._cards import CARDS
 from . import dtypes
 
@@ -51,12 +51,12 @@ def unknown(name: str, field: str) -> str:
     return f"the fake device {name!r} does not know its {field!r}{advice}"
 
 
-def _runtime(device_type: str, cards: Sequence[DeviceProperties]) -> str:
-    is_amds = device_type == "cuda" and any(card.vendor == "amd" for card in cards)
+def _runtime(device_type: str, cards: Cards) -> str:
+    is_amds = device_type == "cuda" and any(card.vendor == "amd" for card in cards.installed)
     return "HIP" if is_amds else device_type.upper()
 
 
-def bad_index(device_type: str, cards: Sequence[DeviceProperties], index: object) -> Exception:
+def bad_index(device_type: str, cards: Cards, index: object) -> Exception:
     count = len(cards)
     if device_type == "cuda":
         kind: type[Exception] = getattr(torch, "AcceleratorError", RuntimeError)

@@ -6,14 +6,21 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Sequence
 
 import torch
 
 from ... import _native
-from ..._properties import DeviceProperties
+from ..._backends.fake import Cards
 from ..._torch_private import is_built
-from . import bindings, caches, compiling, cuda_extras, refusals, tensors, without_extension
+from . import (
+    bindings,
+    caches,
+    compiling,
+    cuda_extras,
+    refusals,
+    tensors,
+    without_extension,
+)
 from .machine import Machine, NativeMachine
 from .patches import Patches
 
@@ -44,7 +51,7 @@ class _Wheel:
 
     def versions_for(self, machine: Machine | None) -> dict[str, str | None]:
         """A machine without devices keeps its wheel."""
-        if not (machine and machine.cards):
+        if not (machine and machine.cards.installed):
             return self.versions
         return {
             name: (value or _VERSIONS[name][1]) if _VERSIONS[name][0] == machine.vendor else None
@@ -65,7 +72,7 @@ lock = threading.RLock()
 layers: list[Layer] = []
 
 
-def enter(device_type: str | None, cards: Sequence[DeviceProperties]) -> Layer:
+def enter(device_type: str | None, cards: Cards) -> Layer:
     """With a type that is not in TYPES, torch has no device."""
     wheel = layers[0].wheel if layers else _Wheel()
     patches = Patches()
@@ -103,15 +110,15 @@ def _resume() -> None:
 
 
 def _make_machine(
-    patches: Patches, device_type: str | None, cards: Sequence[DeviceProperties], wheel: _Wheel
+    patches: Patches, device_type: str | None, cards: Cards, wheel: _Wheel
 ) -> Machine | None:
     if device_type not in TYPES:
         if _native.extension:
-            _native.extension.fake_enter(None, [], 0, 0, "")
+            _native.extension.fake_enter(None, 0, 0, 0, "")
             patches.callback(_native.extension.fake_leave)
         return None
     if not _native.extension:
-        if cards:
+        if cards.installed:
             without_extension.refuse_tensors(patches, device_type)
         return Machine(device_type, cards)
     machine = NativeMachine(device_type, cards)
@@ -139,7 +146,7 @@ def _show(patches: Patches, machine: Machine, wheel: _Wheel) -> None:
         bindings.show_cuda_or_xpu(patches, machine, wheel.architectures(machine))
     if machine.type == "cuda":
         cuda_extras.show(patches, machine, wheel.is_built["cuda"])
-    if machine.cards:
+    if machine.cards.installed:
         compiling.generate_no_code(patches)
         compiling.replace_tritons_driver(patches, machine)
         bindings.profile_only_the_cpu(patches)
