@@ -56,7 +56,8 @@ std::optional<std::string> askForOp(const OpDevice& device, bool wantsUuid) {
 
 } // namespace
 
-void defineFakes(py::module_& m); // In fake/bindings.cpp.
+void defineFakes(py::module_& m);           // In fake/bindings.cpp.
+void defineFakeCollectives(py::module_& m); // In fake/distributed.cpp.
 
 PYBIND11_MODULE(_C, m, py::mod_gil_not_used()) {
   if (PyModule_AddFunctions(m.ptr(), queries) != 0) {
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_C, m, py::mod_gil_not_used()) {
     return py::bytes(guardDeviceName(unwrap(device)).value_or(""));
   });
   defineFakes(m);
+  defineFakeCollectives(m);
 }
 
 } // namespace torch_accel_ext

@@ -12,10 +12,14 @@ import sys
 from pathlib import Path
 
 # Nearly all the time goes into headers. One unit reads pybind's, and the other torch's.
-_UNITS = {"python": ("module", "core", "fake/bindings"), "torch": ("ops", "fake/install")}
+_UNITS = {
+    "python": ("module", "core", "fake/bindings", "fake/distributed"),
+    "torch": ("ops", "fake/install"),
+}
 
 
 def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
+    from torch import distributed
     from torch.utils import cpp_extension
 
     # torch looks for ninja on PATH, which misses a virtual environment that was not activated.
@@ -36,6 +40,8 @@ def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
         cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
     is_msvc = any(Path(word).stem.lower() in ("cl", "clang-cl") for word in compiler)
     flags = ["/O2", "/DNDEBUG"] if is_msvc else ["-O2", "-DNDEBUG", "-fvisibility=hidden"]
+    if not distributed.is_available():
+        flags.append("-DWITHOUT_DISTRIBUTED")
     # conda keeps some of torch's headers, such as pybind11's, in the environment's own folder.
     if Path(sys.prefix, "conda-meta").is_dir():
         msvc, other = (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import batch_norm
 from .operators import dispatch_key
 from .patches import Patches
 
@@ -22,6 +23,7 @@ def install(patches: Patches, device_type: str) -> None:
     patches.add_kernels(f"Autograd{key}", composites)  # So autograd follows the operators inside.
     kernels: _Kernels = {
         **composites,
+        **batch_norm.KERNELS,
         "convolution": _convolution,
         "_lazy_clone": torch.clone,
         "record_stream": lambda tensor, stream: None,

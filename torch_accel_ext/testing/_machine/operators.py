@@ -108,6 +108,7 @@ def of_libraries(device_type: str, is_built: bool) -> list[Kernel]:
         names = (name for name in _having(key) if not name.startswith(("aten::", "c10d::")))
         return {name for name in names if f"{name.replace('::', '/')}/{key}" not in in_python}
 
-    cpu = compiled("CPU")
+    cpu, anywhere = compiled("CPU"), _having("CompositeExplicitAutograd")
+    ways = dict.fromkeys(anywhere, Way.DIRECT) | dict.fromkeys(cpu, Way.OR_SCALARS)
     names = compiled(key) | (set() if is_built else cpu - _having(key))
-    return [_kernel(device_type, n, Way.OR_SCALARS if n in cpu else Way.REFUSED) for n in names]
+    return [_kernel(device_type, name, ways.get(name, Way.REFUSED)) for name in names]

@@ -25,15 +25,28 @@ class Patches(contextlib.ExitStack[None]):
         """Sets only those attributes that this release has."""
         self.set(owner, **{name: value for name, value in values.items() if hasattr(owner, name)})
 
-    def add_kernels(self, key: str, kernels: Mapping[str, Callable[..., object]]) -> None:
-        """For those of ATen's operators that this release has."""
+    def restore(self, owner: object) -> None:
+        """Undoes whatever others do to its attributes from now on."""
+
+        def undo() -> None:
+            for name in {*before, *vars(owner)}:
+                if vars(owner).get(name, ABSENT) is not before.get(name, ABSENT):
+                    _put(owner, name, before.get(name, ABSENT))
+
+        before = dict(vars(owner))
+        self.callback(undo)
+
+    def add_kernels(
+        self, key: str, kernels: Mapping[str, Callable[..., object]], namespace: str = "aten"
+    ) -> None:
+        """For those of the operators that this release has."""
         # torch.library would refuse to hide another kernel from Python.
-        library: Any = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
+        library: Any = torch._C._dispatch_library("IMPL", namespace, "", __file__, 0)
         self.callback(library.reset)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a kernel is overridden.
             for name, kernel in kernels.items():
-                if torch._C._dispatch_has_kernel(f"aten::{name}"):
+                if torch._C._dispatch_has_kernel(f"{namespace}::{name}"):
                     library.impl(name, key, kernel)
 
     def once_imported(self, name: str, change: Callable[[types.ModuleType], None]) -> None:

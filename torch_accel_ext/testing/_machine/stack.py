@@ -17,6 +17,7 @@ from . import (
     caches,
     compiling,
     cuda_extras,
+    distributed,
     refusals,
     tensors,
     without_extension,
@@ -149,6 +150,7 @@ def _show(patches: Patches, machine: Machine, wheel: _Wheel) -> None:
     if machine.cards.installed:
         compiling.generate_no_code(patches)
         compiling.replace_tritons_driver(patches, machine)
+        distributed.install(patches, machine)
         bindings.profile_only_the_cpu(patches)
     if graph := getattr(torch.accelerator, "Graph", None):
         patches.set(graph, __new__=refusals.refuser("torch.accelerator.Graph"))

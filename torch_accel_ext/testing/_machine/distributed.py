@@ -1,0 +1,95 @@
+"""Gives c10d's operators a kernel for fake devices, which goes by the backend of their group."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ... import _native
+from ..._torch_private import never_compiled
+from . import bindings, collectives, groups, messages, refusals
+from .machine import Machine
+from .operators import dispatch_key
+from .patches import Patches
+
+_NCCL_VERSION = 2 << 32 | 27 << 16 | 5  # That of torch's wheels for CUDA 12.8.
+# If gloo's thread were the last to drop one, it could wait for the GIL forever.
+_latest_copies: collections.deque[object] = collections.deque(maxlen=2)
+
+
+def install(patches: Patches, machine: Machine) -> None:
+    has_gloo = dist.is_available() and dist.is_gloo_available()
+    if not (_native.extension and has_gloo and machine.type in groups.LIBRARIES):
+        return
+    groups.install(patches, machine.type)
+    if machine.type == "cuda" and not hasattr(torch._C, "_nccl_version"):
+        facts: bindings.Functions = {"version": lambda: _NCCL_VERSION, "version_suffix": bytes}
+        bindings.bind(patches, "_nccl_", facts)
+    if not hasattr(torch._C._distributed_c10d, "_hash_tensors"):  # For a debugging message.
+        patches.set(torch._C._distributed_c10d, _hash_tensors=bindings.nothing)
+    patches.callback(_native.extension.fake_time_on_the_host(torch.device(machine.type)))
+    for_any_device = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
+    names = (name.removeprefix("c10d::") for name in for_any_device if name.startswith("c10d::"))
+    kernels = {name: _kernel(machine, name) for name in names}
+    patches.add_kernels(dispatch_key(machine.type), kernels, "c10d")
+
+
+def _kernel(machine: Machine, name: str) -> Callable[..., object]:
+    op = getattr(torch.ops.c10d, name).default
+
+    def kernel(*values: object, **named: object) -> object:
+        parameters = op._schema.arguments
+        arguments = {p.name: p.default_value for p in parameters}
+        arguments |= dict(zip(arguments, values, strict=False)) | named
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        run = _as_the_vendor if group in groups.backends else _through_the_host
+        with (
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+        ):
+            work = run(machine, op, group, arguments)
+        return work if len(op._schema.returns) == 1 else (values[0], work)
+
+    return never_compiled(kernel)
+
+
+def _tensors(values: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _as_the_vendor(machine: Machine, op: Any, group: Any, arguments: dict[str, Any]) -> object:
+    name = op._schema.name.removeprefix("c10d::")
+    if name not in collectives.OPERATORS:
+        raise refusals.needs_real_device(f"the collective {op}")
+    tensors = _tensors(arguments)
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"Expected all tensors to be on the same device, but found {found}")
+    device = tensors[0].device
+    link = messages.Link(groups.backends[group], name, machine.cards, device.index)
+    rest = collectives.run(name, link, arguments)
+    return messages.work(_tensors(next(iter(arguments.values()))), rest)
+
+
+def _through_the_host(machine: Machine, op: Any, group: Any, arguments: dict[str, Any]) -> object:
+    """As gloo does with a card's tensors. The operator finds its backend by their device."""
+    backend = group._get_backend(torch.device(machine.type))
+    if "tag" in arguments and backend.name() == "gloo":
+        raise RuntimeError("gloo sends and receives only CPU tensors: use nccl, or move the tensor")
+    on_host: Any = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    on_host.bound_device_id = group.bound_device_id
+    on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    copy = functools.cache(Tensor.cpu)  # A tensor may be both an input and an output.
+    moved = tree_map_only(Tensor, copy, arguments) | {"process_group": on_host.boxed()}
+    dist.Work.unbox(tree_leaves(op(*moved.values()))[-1]).wait()
+    _latest_copies.append(_tensors(moved))
+    results = _tensors(next(iter(arguments.values())))
+    for tensor in results:
+        tensor.copy_(copy(tensor))
+    return messages.work(results)

@@ -1,0 +1,186 @@
+"""Carries a card's tensors between ranks, as bytes over gloo's send and receive.
+
+A header goes before each. So ranks learn that they disagree or share a card, and none hangs for it.
+"""
+
+import atexit
+import itertools
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import _native
+from ..._backends.fake import Cards
+from . import refusals
+
+_HEADER_SIZE = 1024
+# gloo's tags: one for the headers of each kind, and then one for each content.
+_COLLECTIVE, _PAIR = 0, 1
+_content_tags = itertools.count(2)
+
+
+class Message(NamedTuple):
+    peer: int
+    call: str
+    card: str
+    content: Tensor
+
+    def read(self, like: Tensor) -> Tensor:
+        """The content as a tensor of this form, on the host."""
+        if len(self.content) != like.nbytes:
+            raise dist.DistBackendError(
+                f"rank {self.peer} sent {len(self.content)} bytes in {self.call}, but this rank "
+                f"expected {like.nbytes}. On a real device that hangs, or gives wrong values"
+            )
+        return self.content.view(like.dtype).view(like.shape)
+
+
+class Link:
+    """One call's way to the other ranks of its group."""
+
+    def __init__(self, backend: Any, call: str, cards: Cards, index: int) -> None:
+        self._backend, self._call = backend, call
+        self.rank, self.size = backend.place
+        self._card = cards[index].vendor_id or f"{index} of {socket.gethostname()}"
+
+    def exchange(self, parts: Sequence[Tensor | None], shares_cards: bool = False) -> list[Message]:
+        """Gives each rank its part, and returns what each has for this one."""
+        self._backend.connect_all()
+        others = [peer for peer in range(self.size) if peer != self.rank]
+        posted = [self._send(peer, _COLLECTIVE, parts[peer]) for peer in others]
+        messages = [self._receive(peer, _COLLECTIVE)() for peer in others]
+        own = Message(self.rank, self._call, self._card, _as_bytes(parts[self.rank]))
+        messages.insert(self.rank, own)
+        for wait in posted:
+            wait()
+        for message in messages:
+            if message.call != self._call:
+                raise dist.DistBackendError(
+                    f"rank {self.rank} is in {self._call}, but rank {message.peer} in "
+                    f"{message.call}. On a real device that hangs"
+                )
+        if not shares_cards:
+            _check_cards({message.peer: message.card for message in messages})
+        return messages
+
+    def send(self, peer: int, tensor: Tensor) -> Callable[[], None]:
+        """This and `receive` return the function that waits for the end."""
+        return self._send(peer, _PAIR, tensor)
+
+    def receive(self, peer: int, tensor: Tensor) -> Callable[[], None]:
+        def finish() -> None:
+            message = arrival()
+            _check_cards({self.rank: self._card, peer: message.card})
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                tensor.copy_(message.read(tensor))
+
+        arrival = self._receive(peer, _PAIR)
+        return finish
+
+    def _reach(self, peer: int) -> tuple[Any, int]:
+        if peer not in range(self.size):
+            raise ValueError(f"there is no rank {peer} in a group of {self.size}")
+        if peer == self.rank:
+            raise refusals.needs_real_device("sending from a rank to itself")
+        connection, place = self._backend.reach(peer)
+        return connection, place
+
+    def _send(self, peer: int, tag: int, tensor: Tensor | None) -> Callable[[], None]:
+        gloo, place = self._reach(peer)
+        content = _as_bytes(tensor)
+        own_tag = next(_content_tags)
+        text = json.dumps([self._call, self._card, len(content), own_tag]).ljust(_HEADER_SIZE)
+        header = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+        works = [gloo.send([header], place, tag)]
+        if len(content):
+            works.append(gloo.send([content], place, own_tag))
+        return lambda: _wait_for(works)
+
+    def _receive(self, peer: int, tag: int) -> Callable[[], Message]:
+        def finish() -> Message:
+            work.wait()
+            call, card, size, own_tag = json.loads(bytes(header.tolist()))
+            content = _buffer(size)
+            if size:
+                gloo.recv([content], place, own_tag).wait()
+            return Message(peer, call, card, content)
+
+        gloo, place = self._reach(peer)
+        header = _buffer(_HEADER_SIZE)
+        work = gloo.recv([header], place, tag)
+        return finish
+
+
+def _buffer(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def _as_bytes(tensor: Tensor | None) -> Tensor:
+    content = _buffer(0 if tensor is None else tensor.nbytes)
+    if tensor is not None:
+        content.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return content
+
+
+def _check_cards(cards: dict[int, str]) -> None:
+    owners: dict[str, int] = {}
+    for rank, card in sorted(cards.items()):
+        if owners.setdefault(card, rank) != rank:
+            raise dist.DistBackendError(
+                f"Duplicate GPU detected : rank {owners[card]} and rank {rank} both on device "
+                f"{card}. Select a device for each rank, such as its LOCAL_RANK"
+            )
+
+
+def _wait_for(works: Sequence[Any]) -> None:
+    for each in works:
+        each.wait()
+
+
+def work(results: list[Tensor], rest: Callable[[], None] | None = None) -> Any:
+    """A boxed Work. If there is a `rest` to wait for, a thread does that, and ends it."""
+    begun = _native.extension.fake_begin_work(results)
+
+    def finish(rest: Callable[[], None]) -> None:
+        try:
+            rest()
+            _native.extension.fake_end_work(begun, None)
+        except Exception as error:
+            _native.extension.fake_end_work(begun, str(error))
+
+    if rest:
+        threading.Thread(target=finish, args=[rest], name=__name__, daemon=True).start()
+        if _batches:
+            _batches[-1].append(dist.Work.unbox(begun))
+    else:
+        _native.extension.fake_end_work(begun, None)
+    return begun
+
+
+_batches: list[list[Any]] = []
+
+
+def begin_batch() -> None:
+    _batches.append([])
+
+
+def end_batch() -> Any:
+    """One Work for all that have begun since `begin_batch`."""
+    works = _batches.pop()
+    return dist.Work.unbox(work([], lambda: _wait_for(works)))
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """One that comes back from C++ while Python shuts down would abort the process."""
+    deadline = time.monotonic() + 2
+    for thread in threading.enumerate():
+        if thread.name == __name__:
+            thread.join(deadline - time.monotonic())
