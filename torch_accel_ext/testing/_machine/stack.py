@@ -20,6 +20,7 @@ from . import (
     distributed,
     refusals,
     tensors,
+    triton_kernels,
     without_extension,
 )
 from .machine import Machine, NativeMachine
@@ -149,7 +150,7 @@ def _show(patches: Patches, machine: Machine, wheel: _Wheel) -> None:
         cuda_extras.show(patches, machine, wheel.is_built["cuda"])
     if machine.cards.installed:
         compiling.generate_no_code(patches)
-        compiling.replace_tritons_driver(patches, machine)
+        triton_kernels.install(patches, machine)
         distributed.install(patches, machine)
         bindings.profile_only_the_cpu(patches)
     if graph := getattr(torch.accelerator, "Graph", None):

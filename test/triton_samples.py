@@ -1,0 +1,37 @@
+"""Kernels for test_fake_triton.py."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scaled_sum(xs, ys, out, count, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, y = tl.load(xs + places, places < count), tl.load(ys + places, places < count)
+    tl.store(out + places, tl.where(x < y, x * y + x, y), places < count)
+
+
+@triton.jit
+def softmax(row):
+    powers = tl.exp(row - tl.max(row, 0))
+    return powers / tl.sum(powers, 0)
+
+
+@triton.jit
+def rows(xs, out, WIDTH: tl.constexpr):
+    places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.load(xs + places)
+    tl.store(out + places, softmax(row.to(tl.float32)) + tl.sum(row, 0))
+
+
+@triton.jit
+def product(xs, ys, out, SIZE: tl.constexpr):
+    places = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    tl.store(out + places, tl.dot(tl.load(xs + places), tl.load(ys + places)))
+
+
+@triton.jit
+def assembly(xs):
+    x = tl.load(xs + tl.arange(0, 2))
+    x = tl.inline_asm_elementwise("neg.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    tl.store(xs + tl.arange(0, 2), x)
