@@ -15,7 +15,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torc
 ENVS = CACHE / "envs"
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("lint", "readme", "cpu", "xla", "cuda", "oldest"),
+    *("lint", "readme", "cpu", "suites", "xla", "cuda", "oldest"),
     *("newest-python", "free-threaded", "windows", "macos"),
 ]
 # uv compiles no bytecode, and importing torch without any is slow.
@@ -26,7 +26,7 @@ DURATIONS = "--durations=10"
 # The suites, as pytest markers, that only some sessions run.
 OPTIONAL_SUITES = (
     "hardware cuda libcuda libraries xla patches install native slow recent saving windows "
-    "launchers backport free_threaded"
+    "launchers backport free_threaded suites"
 )
 
 
@@ -47,9 +47,10 @@ def environment(session: nox.Session, name: str, base: str | Path = sys.executab
     if not python.exists():
         session.run(base, "-m", "venv", ENVS / name)
     # uv is much faster, but only pip's settings can offer a CPU build of torch in place of PyPI's.
+    if name in ("cpu", "suites"):
+        session.run(python, "-m", "pip", "install", "-q", "-rrequirements/cpu.txt")
     uv = sys.executable, "-m", "uv", "pip", "install", f"--python={python}"
-    installer = (python, "-m", "pip", "install") if name == "cpu" else uv
-    session.run(*installer, "-q", f"-rrequirements/{name}.txt")
+    session.run(*uv, "-q", f"-rrequirements/{name}.txt")
     return python
 
 
@@ -91,7 +92,7 @@ def pytest(session: nox.Session, suites: str, *arguments: str, only: str = "", *
     left_out = [f"not {s}" for s in OPTIONAL_SUITES.split() if s not in suites.split()]
     selection = " and ".join([*left_out, f"({only})"] if only else left_out)
     options = "-q", DURATIONS, "--no-skips", "-n2", "--dist=loadgroup", "-m", selection
-    env.update(TEST_SLOW="1", TEST_PATCHES="1", TEST_LAUNCHERS="1")
+    env.update(TEST_SLOW="1", TEST_PATCHES="1", TEST_LAUNCHERS="1", TEST_SUITES="1")
     run(session, "pytest", *options, *(session.posargs or arguments), **env)
 
 
@@ -120,6 +121,13 @@ def cpu(session: nox.Session) -> None:
 
 
 @nox.session
+def suites(session: nox.Session) -> None:
+    """Other projects' GPU tests and trainers, on fakes beside torch 2.13.0."""
+    install(session, environment(session, "suites"))
+    pytest(session, "suites", *files("suites"))
+
+
+@nox.session
 def cuda(session: nox.Session) -> None:
     """torch 2.16.0 over the simulated and the real driver, the patches, and the sanitizers."""
     install(session, environment(session, "cuda"))
@@ -143,7 +151,7 @@ def xla(session: nox.Session) -> None:
     """torch 2.9.0 over the simulated driver, and torch_xla on its CPU plugin."""
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
     install(session, environment(session, "xla"))
-    wanted = "xla or compile or test_cuda.py or patch_torch or fake_tensors"
+    wanted = "xla or compile or test_cuda.py or patch_torch or fake_tensors or fake_jobs or triton"
     pytest(session, "native recent cuda xla", "-k", wanted)
 
 

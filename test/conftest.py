@@ -54,6 +54,10 @@ SUITES = {
         "requirements/libraries.txt here and beside a CPU build, which `nox -s cuda` provides",
         lambda: _cuda() and "CPU_TORCH_PYTHON" in os.environ,
     ),
+    "suites": (
+        "root and requirements/suites.txt, which `nox -s suites` provides",
+        lambda: "TEST_SUITES" in os.environ,
+    ),
     "xla": ("torch_xla", lambda: importlib.util.find_spec("torch_xla")),
     "patches": (
         "torch 2.16.0 for CUDA and Debian's source of PyTorch, which `nox -s cuda` provides",

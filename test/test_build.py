@@ -41,12 +41,15 @@ def compiler(folder, script):
 
 
 def test_eight_processes_on_a_cold_cache_compile_once(bare, cache):
-    # simulate() asks for the extension, and so does the import under `require`.
-    envs = [bare, {**bare, "TORCH_ACCEL_EXT_NATIVE": "require"}]
-    results = in_threads(lambda index: run_python(ASK, env=envs[index % 2]), 8, timeout=400)
+    # simulate() asks for the extension, and so does the import under `require` or with fakes.
+    fakes = "import torch_accel_ext; print(torch_accel_ext._C.__file__)"
+    ways = [(ASK, {}), (ASK, {"TORCH_ACCEL_EXT_NATIVE": "require"})]
+    ways += [(fakes, {"TORCH_ACCEL_EXT_FAKE_DEVICES": "T4"})] * 2
+    results = in_threads(lambda i: run_python(ways[i % 4][0], env=bare | ways[i % 4][1]), 8, 400)
     (binary,) = cache.glob("*.so")
     assert {result.stdout for result in results} == {f"{binary}\n"}
-    assert "".join(result.stderr for result in results) == COMPILING
+    lines = (line for result in results for line in result.stderr.splitlines(keepends=True))
+    assert [line for line in lines if "fake devices" not in line] == [COMPILING]
 
 
 def test_ccache_a_colon_in_the_path_and_a_binary_that_was_cut_short(bare, tmp_path):

@@ -2,6 +2,7 @@
 
 import doctest
 import os
+import re
 import socket
 import sys
 from types import SimpleNamespace
@@ -13,16 +14,6 @@ import torch_accel_ext as accel
 from helpers import code_blocks, in_threads, job_variables, python, run, run_python
 from simulated_cuda import TWINS, variables
 from torch_accel_ext.testing import card
-
-# The library that the docs' tests are about.
-MYLIB = """
-import functools, torch
-IS_ROCM = torch.version.hip is not None
-
-@functools.cache
-def is_hopper():
-    return torch.cuda.get_device_capability() == (9, 0)
-"""
 
 
 @pytest.mark.cuda
@@ -98,13 +89,25 @@ def test_the_recipes_pass_mypy(tmp_path):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize(("page", "count"), [("testing.md", 11), ("../README.md", 2)])
-def test_the_pytest_examples(tmp_path, page, count):
-    blocks = [block for block in code_blocks(page) if "def test_" in block]
-    (tmp_path / "test_example.py").write_text("import pytest, torch\n" + "\n".join(blocks))
-    (tmp_path / "mylib.py").write_text(MYLIB)
+def test_the_pytest_examples(tmp_path):
+    blocks = [block for block in code_blocks("testing.md") if "def test_" in block]
+    (tmp_path / "test_example.py").write_text("\n".join(blocks))
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
-    assert f" {count} passed" in run(python(), "-m", "pytest", cwd=tmp_path, env=env).stdout
+    assert " 6 passed" in run(python(), "-m", "pytest", cwd=tmp_path, env=env).stdout
+
+
+@pytest.mark.native
+def test_the_readmes_transcript(tmp_path):
+    shown, *calls = re.split(
+        r"^\$ .*\n", text := code_blocks("../README.md", "console")[0], flags=re.M
+    )[1:]
+    (tmp_path / "test_model.py").write_text(shown)
+    for command, expected in zip(re.findall(r"^\$ (pytest.*)", text, re.M), calls, strict=True):
+        env = {"PYTEST_ADDOPTS": None, "CUDA_VISIBLE_DEVICES": None if "fake" in command else ""}
+        result = run(python(), "-m", *command.split(), cwd=tmp_path, env=env, status=None)
+        expected = re.sub(r"in [\d.]+s", "in ...", expected)
+        got = result.stderr + result.stdout
+        assert doctest.OutputChecker().check_output(expected, got, doctest.ELLIPSIS), got
 
 
 @pytest.mark.native

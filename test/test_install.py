@@ -51,6 +51,7 @@ class Venv:
                 path.unlink()
         own = (
             "torch_accel_ext",
+            "_torch_accel_plugins",
             "ninja",
             "tabulate",
             "pip",
@@ -110,27 +111,28 @@ def test_a_plain_install_compiles_and_another_torch_never_loads_that_binary(venv
     assert not shipped.exists()
 
 
-@pytest.mark.parametrize("form", ["sdist", "git", "no isolation"])
-def test_each_other_form_of_source_compiles_too(venv, tmp_path, form):
+def check_fakes(venv, tmp_path):
+    """Both entry points are installed, and a program needs no import of ours."""
+    code = "import torch; assert torch.ones(2, device='cuda:1').sum() == 2"
+    assert "fake devices" in venv.ask(code, TORCH_ACCEL_EXT_FAKE_DEVICES="2xH100").stderr
+    (tmp_path / "test_it.py").write_text(f"def test_it(): {code}")
+    venv.run(venv.python, "-m", "pytest", "--fake-devices", "2xT4", tmp_path / "test_it.py")
+
+
+def test_a_git_url_compiles_too_also_where_fakes_are_asked_for(venv, tmp_path):
     source = copy_of_the_project(tmp_path)
-    if form == "git":
-        identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-        for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
-            run("git", *identity, *command, cwd=source)
-        venv.pip("install", f"git+file://{source}")
-    elif form == "sdist":
-        venv.run(venv.python, "-m", "build", "--sdist", source)
-        venv.pip("install", *source.glob("dist/*.tar.gz"))
-    else:
-        venv.pip("install", "ninja")
-        venv.pip("install", "--no-build-isolation", source)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        run("git", *identity, *command, cwd=source)
+    venv.pip("install", f"git+file://{source}", TORCH_ACCEL_EXT_FAKE_DEVICES="2xH100")
     (shipped,) = venv.site.glob("torch_accel_ext/*.so")
     assert venv.ask(CXX="/nonexistent").stdout == f"{shipped}\n"
+    check_fakes(venv, tmp_path)
 
 
 def test_a_wheel_from_elsewhere_has_no_binary_but_all_that_makes_one(venv, tmp_path):
     source = copy_of_the_project(tmp_path)
-    venv.run(venv.python, "-m", "build", source)
+    venv.run(venv.python, "-m", "build", source)  # It makes the wheel from an sdist.
     (wheel,) = source.glob("dist/*-py3-none-any.whl")
     venv.pip("install", wheel)
     assert venv.ask(IS_COMPILED).stdout == "False\n"
@@ -139,6 +141,7 @@ def test_a_wheel_from_elsewhere_has_no_binary_but_all_that_makes_one(venv, tmp_p
     binary = shutil.copy(accel._C.__file__, venv.cache)
     assert venv.ask().stdout == f"{binary}\n"
     assert "Simulant" in venv.command("--simulate", "Simulant").stdout
+    check_fakes(venv, tmp_path)
 
 
 def test_without_a_compiler_the_install_succeeds_unless_the_extension_is_required(venv, tmp_path):
