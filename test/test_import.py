@@ -88,7 +88,7 @@ def test_an_unknown_mode():
 @pytest.mark.native
 def test_the_stub_lists_what_the_module_has():
     stub = ast.parse(Path(accel.__file__).with_name("_C.pyi").read_text())
-    listed = {node.name for node in stub.body if isinstance(node, ast.FunctionDef)}
+    listed = {node.name for node in stub.body if hasattr(node, "name")}
     assert listed == {name for name in vars(accel._C) if not name.startswith("__")}
 
 

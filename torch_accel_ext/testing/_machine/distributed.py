@@ -30,8 +30,7 @@ def install(patches: Patches, machine: Machine) -> None:
     if machine.type == "cuda" and not hasattr(torch._C, "_nccl_version"):
         facts: bindings.Functions = {"version": lambda: _NCCL_VERSION, "version_suffix": bytes}
         bindings.bind(patches, "_nccl_", facts)
-    if not hasattr(torch._C._distributed_c10d, "_hash_tensors"):  # For a debugging message.
-        patches.set(torch._C._distributed_c10d, _hash_tensors=bindings.nothing)
+    patches.set(torch._C._distributed_c10d, _hash_tensors=bindings.nothing)  # For a debug message.
     patches.callback(_native.extension.fake_time_on_the_host(torch.device(machine.type)))
     for_any_device = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
     names = (name.removeprefix("c10d::") for name in for_any_device if name.startswith("c10d::"))
