@@ -243,6 +243,7 @@ def test_a_job_under_spawn_and_torchrun(tmp_path, launcher):
         f"tensor([[1.]], device='cuda:{rank}')" for rank in range(2)
     ]
     assert result.stderr.count(NOTICE) == 3
+    assert "NCCL support is not compiled" not in result.stderr
 
 
 TESTS = """

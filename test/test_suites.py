@@ -28,6 +28,7 @@ EXCEPTIONS = {
         "::test_load_checkpoint_and_dispatch_no_broadcast_from_rank0": "It downloads a model",
     },
     "pytorch-ignite": {
+        "test_classification_report.py::test_distrib_nccl_gpu": "ignite skips it on any machine",
         "test_gpu_info.py::test_gpu_info_on_cuda": "It needs NVML",
         "test_inception_score.py::test_inception_score[cuda]": "It needs torchvision",
         "test_lr_finder.py::test_distrib_nccl_gpu": "It needs torchvision",

@@ -1,5 +1,6 @@
 """Stands in for NCCL's and XCCL's backend, so that torch's own Python can make their groups."""
 
+import datetime
 import os
 import types
 import weakref
@@ -15,6 +16,7 @@ from .patches import Patches
 
 # For each type, its vendor's library and the classes of torch that are built on it.
 LIBRARIES = {"cuda": ("nccl", "NCCL NCCL2 NCCLLazy"), "xpu": ("xccl", "XCCL")}
+_NCCL_TIMEOUT = datetime.timedelta(minutes=10)
 # The stand-in of each group that has one. The group itself keeps only its part in C++.
 backends: weakref.WeakKeyDictionary[Any, "Backend"] = weakref.WeakKeyDictionary()
 
@@ -94,6 +96,7 @@ def install(patches: Patches, device_type: str) -> None:
     kind = type(names[0], (Backend, _native.extension.FakeBackend), {"library": library})
     patches.set(dist, **dict.fromkeys(names, kind))
     patches.set(c10d, **dict.fromkeys(names, kind), **{f"_{library.upper()}_AVAILABLE": True})
+    patches.set(c10d, default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or _NCCL_TIMEOUT)
     patches.set(c10d, _create_process_group_wrapper=wrap)
     patches.set(c10d, _get_split_source=bindings.nothing)  # It would only make new_group faster.
     patches.set(dist.ProcessGroup, _register_backend=register, _get_backend=get)
