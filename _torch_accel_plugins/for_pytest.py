@@ -2,7 +2,6 @@
 
 import os
 import re
-import traceback
 from collections.abc import Generator
 from typing import Any
 
@@ -11,8 +10,8 @@ import pytest
 from . import VARIABLE
 
 _HELP = "run on fake GPUs, such as 2xH100 or T4,H100:2GiB. An empty value means none"
-# As text, it is also found where a subprocess or torch.compile has met it.
-_REFUSAL = re.compile(r"\bNeedsRealDeviceError: (.+)")
+# How a message quotes an error, such as that of a subprocess or of torch.compile's backend.
+_QUOTED = re.compile(r"\b(?!ChildFailedError)(\w*(?:Error|Exception)): (.+)")
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -59,6 +58,16 @@ class _OnFakes:
 def _skip_if_refused(report: Any, call: Any) -> None:
     if not (report.failed and call and call.excinfo):
         return
-    if refusal := _REFUSAL.search("".join(traceback.format_exception(call.excinfo.value))):
+    if refusal := _refusal_behind(call.excinfo.value):
         path, line = report.location[:2] if report.when != "collect" else (report.fspath, 0)
-        report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, refusal[1])
+        report.outcome, report.longrepr = "skipped", (path, (line or 0) + 1, refusal)
+
+
+def _refusal_behind(error: BaseException | None) -> str | None:
+    """A refusal that the test has caught does not count: what failed afterwards may be a bug."""
+    while error is not None:
+        for kind, text in [(type(error).__name__, str(error)), *_QUOTED.findall(str(error))[-1:]]:
+            if kind == "NeedsRealDeviceError":
+                return str(text)
+        error = error.__cause__
+    return None

@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from helpers import at_once
-from torch_accel_ext.testing import card, fake_devices
+from torch_accel_ext.testing import NeedsRealDeviceError, card, fake_devices
 
 pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore")]
 TIMEOUT = datetime.timedelta(seconds=60)
@@ -179,6 +179,17 @@ def test_send_and_receive(device):
     assert (work.wait(), work.wait(), x[0].item()) == (True, True, 5 + 10 * peer)
 
 
+@job(3, binds=True)
+def test_with_a_device_id_no_send_waits_for_a_connection(device):
+    rank, x = device.index, torch.zeros(2, 2, dtype=torch.int64, device=device)
+    dist.isend(own(device, [1, 2], [3, 4]).T, (rank + 1) % 3)
+    dist.irecv(x, (rank - 1) % 3)
+    torch.cuda.synchronize()
+    assert (x % 10).tolist() == [[1, 2], [3, 4]]  # NCCL sends the memory as it lies.
+    work = dist.all_gather([*torch.empty_like(x).repeat(3, 1, 1)], x, async_op=True)
+    assert work.get_future().wait()[0][:, 0, 0].tolist() == [21, 1, 11]
+
+
 @job(3)
 def test_a_rank_connects_only_when_it_must(device):
     """The third rank takes no part until the first two are done. Then all form a ring."""
@@ -215,7 +226,7 @@ def test_what_nccl_refuses(device):
     }.items():
         with pytest.raises((RuntimeError, TypeError, ValueError), match=words):
             call()
-    with pytest.raises(RuntimeError, match="does not support allreduce"):
+    with pytest.raises(NeedsRealDeviceError, match="a backend's own collectives"):
         dist.group.WORLD._get_backend(device).allreduce([x])
     check_a_group(device, "nccl")
 
@@ -223,10 +234,17 @@ def test_what_nccl_refuses(device):
 @job()
 def test_ranks_that_disagree_are_told_so_where_the_card_would_hang(device):
     x = torch.ones(1 + device.index, device=device)
-    with pytest.raises(dist.DistBackendError, match=r"sent \d bytes in allreduce_, but"):
+    with pytest.raises(dist.DistBackendError, match=r"sent \d bytes in allreduce_ .*, but"):
         dist.all_reduce(x)
-    with pytest.raises(dist.DistBackendError, match=r"rank \d is in \w+, but rank \d in"):
+    with pytest.raises(dist.DistBackendError, match=r"rank \d is in .*, but rank \d in"):
         [dist.barrier, lambda: dist.broadcast(x, 0)][device.index]()
+    for call in (
+        lambda: dist.broadcast(x[:1], device.index),
+        lambda: dist.all_reduce(x[:1], [ReduceOp.SUM, ReduceOp.MAX][device.index]),
+        lambda: dist.all_reduce([x, x.int()][device.index][:1]),
+    ):
+        with pytest.raises(dist.DistBackendError, match="On a real device that hangs"):
+            call()
     if device.index:
         with pytest.raises(RuntimeError, match="sent 4 bytes in send, but this rank expected 8"):
             dist.recv(x, 0)

@@ -209,7 +209,7 @@ def test_another_host_has_other_cards():
 
 
 JOB = """
-import os, sys, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 
 def train(rank, /, **options):
     for _ in range(2):  # The second group finds the first one's keys in the store.
@@ -218,9 +218,12 @@ def train(rank, /, **options):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
         model(torch.full([1], 2.0 * rank, device="cuda")).backward()
         dist.barrier()
-        dist.destroy_process_group()
         if options:
             break
+        dist.destroy_process_group()
+    if options:  # It ends with a receive that nobody answers.
+        dist.irecv(torch.ones(1, device="cuda"), 1 - rank)
+        time.sleep(0.3 * rank)
     sys.stdout.write(f"{model.module.weight.grad!r}\\n")
 
 def spawned(rank):
@@ -279,6 +282,16 @@ class Old(unittest.TestCase):
     def test_graph(self):
         torch.cuda.CUDAGraph()
 
+def test_bug_in_the_fallback():
+    try:
+        torch.cuda.CUDAGraph()
+    except RuntimeError:
+        test_bug()
+
+@pytest.mark.parametrize("ending", ["", "\\nRuntimeError: a bug"])
+def test_message_of_a_child(ending):
+    raise OSError(f"it printed:\\ntorch_accel_ext.testing.NeedsRealDeviceError: no graphs{ending}")
+
 @pytest.mark.xfail
 def test_expected():
     torch.cuda.CUDAGraph()
@@ -309,7 +322,7 @@ def test_pytest(project, options, variable, setting):
     result = run(*command, cwd=project, env=on(variable, PYTEST_ADDOPTS=None), status=1)
     assert result.stderr.startswith(NOTICE)
     assert f"\nfake devices: 2 x {H100} (79.3 GiB)\n" in result.stdout
-    assert "1 failed, 2 passed, 4 skipped, 1 xfailed" in result.stdout
+    assert "3 failed, 2 passed, 5 skipped, 1 xfailed" in result.stdout
     assert "FAILED test_it.py::test_bug" in result.stdout
     assert "test_it.py:17: a fake device cannot provide CUDA graphs" in result.stdout
 

@@ -49,6 +49,18 @@ def test_what_the_card_refuses_is_no_skip():
     assert x.sum() == 256
 
 
+@fake_devices([card("H100")], patch_torch=True)
+def test_the_compiled_kernels_rules_hold_where_the_interpreters_differ():
+    import triton_samples as kernels
+
+    floats = torch.tensor([0, 0, 0, 0, 1.97, 500], device="cuda")
+    halves, narrow = floats.new_full([1], 1000).half(), floats.new_full([1], 3).bfloat16()
+    small = floats[:2].to(torch.float8_e4m3fn)
+    kernels.numbers[(1,)](halves, narrow, floats, small, 1e3, 1 + 2.0**-40)
+    assert (floats[:3].tolist(), small.float().tolist()) == ([12, 1e6, -1], [2, 448])
+    assert floats[3] == 1 or torch.__version__ < "2.9"  # Its Triton passes a float32.
+
+
 def test_a_card_without_fp8_refuses_it():
     import triton
 

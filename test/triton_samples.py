@@ -35,3 +35,14 @@ def assembly(xs):
     x = tl.load(xs + tl.arange(0, 2))
     x = tl.inline_asm_elementwise("neg.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     tl.store(xs + tl.arange(0, 2), x)
+
+
+@triton.jit
+def numbers(halves, narrow, floats, bytes_, scale, fine: tl.float64):
+    x = tl.load(narrow)
+    tl.store(floats, tl.fma(x, x, x))
+    tl.store(floats + 1, tl.load(halves) * scale)
+    tl.store(floats + 3, (fine - 1.0) * 2.0**40)
+    for i in range(-3, -2):
+        tl.store(floats + 2, (i // 2).to(tl.float32))
+    tl.store(bytes_ + tl.arange(0, 2), tl.load(floats + tl.arange(4, 6)).to(tl.float8e4nv))

@@ -114,6 +114,9 @@ void defineFakeCollectives(py::module_& m) {
       "fake_end_work", [](const Object& work, std::optional<std::string> why) {
         static_cast<Work&>(inside<c10d::Work>(work)).end(why);
       });
+  m.def("fake_abort_work", [](const Object& work) {
+    inside<c10d::Work>(work).abort();
+  });
   m.def("fake_read_reduction", &readReduction);
   m.def("fake_time_on_the_host", &timeOnTheHost);
 }

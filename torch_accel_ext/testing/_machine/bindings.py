@@ -13,7 +13,7 @@ import torch
 from ... import _native
 from ..._releases import RELEASE
 from ..._torch_private import never_compiled
-from . import refusals, streams
+from . import messages, refusals, streams
 from .machine import Machine
 from .patches import ABSENT, Patches
 from .properties import TorchProperties
@@ -103,6 +103,10 @@ class Runtime:
     def set_stream(self, stream_id: int, device_index: int, device_type: int) -> None:
         self.started().set_stream(device_index, stream_id)
 
+    def synchronize(self, index: int | None = None) -> None:
+        self.machine.device(index)
+        messages.finish_all()
+
     def count(self) -> int:
         self.machine.touch()
         return len(self.machine.cards)
@@ -145,7 +149,7 @@ def of_accelerator(machine: Machine | None) -> Functions:
         "maybeExchangeDevice": runtime.exchange_device,
         "getStream": runtime.stream,
         "setStream": lambda s: runtime.set_stream(s.stream_id, s.device_index, s.device_type),
-        "synchronizeDevice": lambda index: nothing(machine.device(index)),
+        "synchronizeDevice": runtime.synchronize,
         "getDefaultGenerator": lambda index: runtime.started().default_generator(index),
         "getDeviceCapability": refusals.refuser("torch.accelerator.get_device_capability"),
         "isAllocatorInitialized": getattr(runtime.module, "is_initialized", lambda: True),
@@ -173,7 +177,7 @@ def show_cuda_or_xpu(patches: Patches, machine: Machine, architectures: str | No
         "exchangeDevice": runtime.exchange_device,
         "maybeExchangeDevice": runtime.exchange_device,
         "canDeviceAccessPeer": lambda one, other: one != other,
-        "synchronize": lambda index=None: nothing(machine.device(index)),
+        "synchronize": runtime.synchronize,
         "getCurrentStream": runtime.stream_ids,
         "getDefaultStream": lambda index: runtime.stream_ids(index, is_default=True),
         "getCurrentRawStream": machine.get_stream,

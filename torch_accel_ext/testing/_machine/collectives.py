@@ -22,6 +22,8 @@ OPERATORS: dict[str, Callable[..., _Rest]] = {}
 _COMBINE = {"MAX": torch.maximum, "MIN": torch.minimum, "PRODUCT": torch.mul}
 # These take any tensor without gaps or overlaps.
 _ANY_ORDER = "send", "recv_", "alltoall_", "allreduce_coalesced_"
+# These go by the order in memory, which may differ between the ranks.
+_AS_MEMORY = "send", "recv_", "broadcast_", "allreduce_", "allreduce_coalesced_", "reduce_"
 
 
 def run(name: str, link: Link, arguments: dict[str, Any]) -> _Rest:
@@ -30,6 +32,12 @@ def run(name: str, link: Link, arguments: dict[str, Any]) -> _Rest:
         for tensor in value if isinstance(value, list) else [value]:
             if isinstance(tensor, Tensor):  # NCCL copies those in a list of lists.
                 _check(name, tensor)
+    if name in _AS_MEMORY:
+        arguments = arguments | {
+            "tensors": [t.as_strided([t.numel()], [1]) for t in arguments["tensors"]]
+        }
+    if "root_rank" in arguments:
+        link.agree_on(f"with the root {arguments['root_rank']}")
     wanted = inspect.signature(OPERATORS[name]).parameters
     return OPERATORS[name](link, **{key: arguments[key] for key in arguments if key in wanted})
 
@@ -84,6 +92,7 @@ def _reduce(link: Link, parts: Sequence[Tensor | None], output: Tensor, reduce_o
         _check_types(own, output)
     if factor is not None:
         parts = [part if part is None else (part * factor).to(part.dtype) for part in parts]
+    link.agree_on(f"of {output.dtype} by {kind.name}")
     messages = link.exchange(parts)
     if own is None:
         return

@@ -73,7 +73,10 @@ def _as_the_vendor(machine: Machine, op: Any, group: Any, arguments: dict[str, A
     device = tensors[0].device
     link = messages.Link(groups.backends[group], name, machine.cards, device.index)
     rest = collectives.run(name, link, arguments)
-    return messages.work(_tensors(next(iter(arguments.values()))), rest)
+    results = _tensors(next(iter(arguments.values())))
+    if name == "allgather_" and len({result.shape for result in results}) == 1:
+        results = [torch.stack(results)]  # NCCL's future gives its own buffer.
+    return messages.work(results, rest)
 
 
 def _through_the_host(machine: Machine, op: Any, group: Any, arguments: dict[str, Any]) -> object:

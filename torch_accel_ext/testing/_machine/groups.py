@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 import types
 import weakref
 from collections.abc import Callable
@@ -11,18 +12,19 @@ import torch
 import torch.distributed as dist
 
 from ... import _native
-from . import bindings, messages
+from . import bindings, messages, refusals
 from .patches import Patches
 
 # For each type, its vendor's library and the classes of torch that are built on it.
 LIBRARIES = {"cuda": ("nccl", "NCCL NCCL2 NCCLLazy"), "xpu": ("xccl", "XCCL")}
+_COLLECTIVE = re.compile("reduce(?!_ex|__)|gather|scatter|broadcast|all_?to_?all|barrier|send|recv")
 _NCCL_TIMEOUT = datetime.timedelta(minutes=10)
 # The stand-in of each group that has one. The group itself keeps only its part in C++.
 backends: weakref.WeakKeyDictionary[Any, "Backend"] = weakref.WeakKeyDictionary()
 
 
 class Backend:
-    """As with NCCL, a connection is made at its first use. Here gloo makes it."""
+    """As with NCCL, ranks connect at their first call, or once a device is named."""
 
     class Options(types.SimpleNamespace):
         """Takes any setting. Only the timeout has an effect."""
@@ -32,19 +34,27 @@ class Backend:
             self.config, self._timeout = types.SimpleNamespace(), dist.constants.default_pg_timeout
             self.global_ranks_in_group: list[int] = []
 
+    NCCLConfig = types.SimpleNamespace
     library: str
     options: Any = None
     supports_splitting = supports_coalescing = True
     _shutdown = abort = _group_start = _group_end = bindings.nothing
     _add_ephemeral_timeout = perform_nocolor_split = bindings.nothing
 
-    def __init__(self, store: Any, rank: int, size: int, options: Any = None, *_: object) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, options: Any = None, device: Any = None
+    ) -> None:
         super().__init__(rank, size, self.library)  # type: ignore[call-arg]
         self.place, self.options = (rank, size), options or self.Options()
         # The parts of a split group may have one name, and so one store.
         self._store = dist.PrefixStore(f"{self.options.global_ranks_in_group}", store)
         self._all: Any = None
         self._pairs: dict[int, Any] = {}
+        if device is not None and not getattr(options, "lazy_init", False):  # From torch 2.16.
+            self.connect_all()
+
+    def eager_connect_single_device(self, device: object) -> None:
+        self.connect_all()
 
     def comm_split_count(self) -> int:
         return 0
@@ -93,7 +103,9 @@ def install(patches: Patches, device_type: str) -> None:
     plain_get = c10d.ProcessGroup._get_backend
     library, classes = LIBRARIES[device_type]
     names = [f"ProcessGroup{name}" for name in classes.split()]
-    kind = type(names[0], (Backend, _native.extension.FakeBackend), {"library": library})
+    base, refuse = _native.extension.FakeBackend, refusals.refuser("a backend's own collectives")
+    members = dict.fromkeys(filter(_COLLECTIVE.search, dir(base)), refuse)
+    kind = type(names[0], (Backend, base), {**members, "library": library})
     patches.set(dist, **dict.fromkeys(names, kind))
     patches.set(c10d, **dict.fromkeys(names, kind), **{f"_{library.upper()}_AVAILABLE": True})
     patches.set(c10d, default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or _NCCL_TIMEOUT)
@@ -125,6 +137,7 @@ def _split(parent: Any, ranks: list[int], *, timeout: Any, group_name: str, **mo
     place, kinds = (ranks.index(parent.rank()), len(ranks)), dist.Backend.backend_type_map
     ours = type(backends[parent])(store, *place)
     ours.options._timeout = timeout
+    ours.connect_all()
     group: Any = dist.ProcessGroup(store, *place)
     group.bound_device_id = parent.bound_device_id
     group._set_default_backend(kinds[ours.library])

@@ -8,7 +8,6 @@ import itertools
 import json
 import socket
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +48,10 @@ class Link:
         self._backend, self._call = backend, call
         self.rank, self.size = backend.place
         self._card = cards[index].vendor_id or f"{index} of {socket.gethostname()}"
+
+    def agree_on(self, setting: str) -> None:
+        """Something that all ranks must pass alike."""
+        self._call += f" {setting}" * (setting not in self._call)
 
     def exchange(self, parts: Sequence[Tensor | None], shares_cards: bool = False) -> list[Message]:
         """Gives each rank its part, and returns what each has for this one."""
@@ -105,11 +108,11 @@ class Link:
 
     def _receive(self, peer: int, tag: int) -> Callable[[], Message]:
         def finish() -> Message:
-            work.wait()
+            _wait_for([work])
             call, card, size, own_tag = json.loads(bytes(header.tolist()))
             content = _buffer(size)
             if size:
-                gloo.recv([content], place, own_tag).wait()
+                _wait_for([gloo.recv([content], place, own_tag)])
             return Message(peer, call, card, content)
 
         gloo, place = self._reach(peer)
@@ -139,16 +142,26 @@ def _check_cards(cards: dict[int, str]) -> None:
             )
 
 
+_awaited: set[Any] = set()
+
+
 def _wait_for(works: Sequence[Any]) -> None:
     for each in works:
-        each.wait()
+        _awaited.add(each)
+        try:
+            if not each.wait():
+                raise RuntimeError("the process ended before its peer took part")
+        except RuntimeError as error:
+            raise dist.DistBackendError(str(error)) from None
+        finally:
+            _awaited.remove(each)
 
 
-def work(results: list[Tensor], rest: Callable[[], None] | None = None) -> Any:
+def work(results: list[Tensor], rest: Callable[[], object] | None = None) -> Any:
     """A boxed Work. If there is a `rest` to wait for, a thread does that, and ends it."""
     begun = _native.extension.fake_begin_work(results)
 
-    def finish(rest: Callable[[], None]) -> None:
+    def finish(rest: Callable[[], object]) -> None:
         try:
             rest()
             _native.extension.fake_end_work(begun, None)
@@ -174,13 +187,22 @@ def begin_batch() -> None:
 def end_batch() -> Any:
     """One Work for all that have begun since `begin_batch`."""
     works = _batches.pop()
-    return dist.Work.unbox(work([], lambda: _wait_for(works)))
+    return dist.Work.unbox(work([], lambda: [each.wait() for each in works]))
+
+
+def finish_all(seconds: float | None = None) -> bool:
+    """Waits for the sends and receives that are under way, and returns whether all are done."""
+    threads = [thread for thread in threading.enumerate() if thread.name == __name__]
+    for thread in threads:
+        thread.join(seconds and seconds / len(threads))
+    return not any(thread.is_alive() for thread in threads)
 
 
 @atexit.register
-def _let_threads_end() -> None:
+def _end_threads() -> None:
     """One that comes back from C++ while Python shuts down would abort the process."""
-    deadline = time.monotonic() + 2
-    for thread in threading.enumerate():
-        if thread.name == __name__:
-            thread.join(deadline - time.monotonic())
+    seconds = 2.0
+    while not finish_all(seconds):
+        seconds = 0.1
+        for each in _awaited.copy():
+            _native.extension.fake_abort_work(each.boxed())

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..._torch_private import never_compiled
-from . import refusals, triton_bfloat16
+from . import refusals, triton_numbers
 from .machine import Machine
 from .patches import Patches
 from .properties import TorchProperties
@@ -91,28 +92,30 @@ def install(patches: Patches, machine: Machine) -> None:
 
     patches.once_imported("triton", change)
     patches.once_imported(
-        "triton.runtime.interpreter", functools.partial(triton_bfloat16.mend, patches)
+        "triton.runtime.interpreter", functools.partial(triton_numbers.mend, patches)
     )
 
 
 def _launch(triton: Any, kernel: Any, arguments: Any, grid: Any, named: dict[str, Any]) -> None:
     given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-    named = {name: named[name] for name in kernel.arg_names if name in named}  # Without options.
-    for place, value in enumerate(map(given.get, kernel.arg_names)):
-        if (
-            isinstance(value, torch.Tensor)
-            and value.is_cpu
-            and value.numel()
-            and not value.is_pinned()
-        ):
+    for place, values in enumerate(map(given.get, kernel.arg_names)):
+        tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+        if any(tensor.is_cpu and tensor.numel() and not tensor.is_pinned() for tensor in tensors):
             raise ValueError(
                 f"Pointer argument (at {place}) cannot be accessed from Triton (cpu tensor?)"
             )
     defaults = {p.name: p.default for p in kernel.params if p.has_default}
     sizes = tuple(map(int, grid(defaults | given) if callable(grid) else grid))
+    named = {}  # Without the options of the launch.
+    for parameter in (p for p in kernel.params if p.name in given):
+        is_double = parameter.annotation.endswith(("fp64", "float64"))
+        value = given[parameter.name]
+        named[parameter.name] = (
+            triton_numbers.Double(value) if is_double and isinstance(value, float) else value
+        )
     try:
         with _interpreting(triton) as interpreted:
-            interpreted(kernel.fn).run(*arguments, grid=sizes, warmup=False, **named)
+            interpreted(kernel.fn).run(grid=sizes, warmup=False, **named)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
