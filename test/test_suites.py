@@ -8,6 +8,7 @@ import importlib.metadata
 import json
 import os
 import shutil
+import signal
 import sys
 import tarfile
 from pathlib import Path
@@ -91,6 +92,7 @@ def test_accelerate(tmp_path):
 
 
 def test_ignite(tmp_path):
+    signal.alarm(0)  # Each run has its own limit.
     suite, share = Suite("pytorch-ignite", tmp_path), int(os.environ.get("SUITE_SHARE", 8))
     assert suite.passes("H100", "", share=share) > 2500 / share
     assert suite.passes("2xH100", "H100") == 1
