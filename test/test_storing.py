@@ -193,3 +193,24 @@ def test_what_the_second_release_stored_opens_whole():
         assert (properties, properties.supports(torch.bfloat16)) == (A100, True)
         assert holds(report.to_dict(), document)
         assert [finding.kind for finding in report.findings] == ["shared_device", "mixed_hardware"]
+
+
+def test_what_the_third_release_stored_opens_whole_with_its_suspects():
+    folder = OLD.with_name("904f0af")
+    document = json.loads((folder / "audit.json").read_text())
+    assert accel.AuditReport.from_dict(document).to_dict()["simulated"] is False
+    del document["simulated"]
+    names = "properties", "report", "changes"
+    pickled = [pickle.loads((folder / f"{name}.pickle").read_bytes()) for name in names]
+    opened = A100, accel.AuditReport.from_dict(document), pickled[2]
+    for properties, report, changes in (
+        opened,
+        pickled,
+        torch.load(folder / "checkpoint.pt").values(),
+    ):
+        assert (properties, report.suspect_nodes) == (A100, ("gpu002",))
+        assert holds(report.to_dict(), document)
+        assert "\n  suspect: gpu002\n" in str(report)
+        assert changes == [
+            accel.Change("model", ("gpu002",), "H100", "A100", "H100 became A100 on gpu002")
+        ]
