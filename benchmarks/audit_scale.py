@@ -24,8 +24,8 @@ import torch.distributed as dist
 from tabulate import tabulate
 
 import torch_accel_ext as accel
-from torch_accel_ext._audit.exchange import Claim, key
-from torch_accel_ext._audit.record import FINAL
+from torch_accel_ext._audit.live.exchange import Claim, key
+from torch_accel_ext._audit.live.record import FINAL
 from torch_accel_ext._cli import main as command_line
 
 SIZES = (1_000, 10_000, 30_000, 100_000)
@@ -65,7 +65,7 @@ def enter_ranks(store: dist.Store, own: dict[str, Any], size: int) -> None:
             )
         record = {**own, **host, "rank": rank, "device": visible[rank % 8], "visible": visible}
         store.set(key(None, "record", rank), json.dumps(record))
-        claims.append(json.dumps(Claim(rank, rank, size, record["host"], False, FINAL)) + ",")
+        claims.append(json.dumps(Claim(rank, rank, size, record["host"], True, FINAL)) + ",")
     store.set(key(None, 1, "claims"), "".join(claims))
     store.set(key(None, 1, "read"), "," * (size - 1))
     store.add(key(None, 1, "tickets"), size - 1)  # It returns once the server has all of the above.
@@ -206,12 +206,12 @@ def live_clients() -> tuple[str, bool]:
         process.kill()
     # The first round pays for copying pages after the fork.
     rows = {name: [*map(statistics.median, zip(*r[1:], strict=True))] for name, r in runs.items()}
-    ratio = rows["audit"][0] / rows["barrier"][0]
+    ratio = rows["audit"][0] / rows["record_and_barrier"][0]
     headers = [f"{LIVE_CLIENTS:,} live clients", "seconds", "CPU ms a client"]
     table = tabulate(
         [[name, *row] for name, row in rows.items()], headers, "github", floatfmt=".2f"
     )
-    return f"{table}\nratio {ratio:.1f}", ratio <= 3
+    return f"{table}\nratio {ratio:.2f}", ratio <= 1.6
 
 
 def requests_a_second(world_size: int, seconds: float) -> float:

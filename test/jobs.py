@@ -34,8 +34,10 @@ def offer(*devices):
         add_plugin("npu")
         socket.gethostname = lambda: getattr(this_thread, "host", "node-a")
         read = Path.read_text
-        Path.read_text = lambda path, *options: (
-            getattr(this_thread, "machine", "a") if path.name == "boot_id" else read(path, *options)
+        Path.read_text = lambda path, *given, **named: (
+            getattr(this_thread, "machine", "a")
+            if path.name == "boot_id"
+            else read(path, *given, **named)
         )
     accel.register_backend("npu", describe, count=devices.__len__)
 

@@ -1,4 +1,4 @@
-"""A real Slurm cluster of two nodes, in a network namespace that has only loopback."""
+"""A real Slurm cluster of two nodes, each with an address, in two private network namespaces."""
 
 import contextlib
 import os
@@ -11,11 +11,10 @@ import sys
 from helpers import environment, run, wait_for
 
 NODES = ("gpu01", "gpu02")
-NO_PROLOG = "#!/bin/sh\n"
 
 CONFIGURATION = """
 ClusterName=test
-SlurmctldHost=head(127.0.0.1)
+SlurmctldHost=head(10.0.0.1)
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
@@ -23,15 +22,14 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-Prolog={folder}/prolog
 GresTypes=gpu
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/head.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=gpu01 NodeAddr=127.0.0.1 Port=7001 CPUs=8 Gres=gpu:8
-NodeName=gpu02 NodeAddr=127.0.0.1 Port=7002 CPUs=8 Gres=gpu:8
+NodeName=gpu01 NodeAddr=10.0.0.1 Port=7001 CPUs=8 Gres=gpu:8
+NodeName=gpu02 NodeAddr=10.0.0.2 Port=7002 CPUs=8 Gres=gpu:8
 PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
 """
 
@@ -43,20 +41,20 @@ def cluster(folder):
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/card[0-7]\n")
     for index in range(8):  # Slurm wants a device file for each card.
         (folder / f"card{index}").symlink_to("/dev/null")
-    (folder / "prolog").write_text(NO_PROLOG)
-    (folder / "prolog").chmod(0o755)
-    names = " ".join(f"{name} {name}.cluster.test" for name in NODES)
-    (folder / "hosts").write_text(f"127.0.0.1 localhost head {names}\n")
+    names = (f"10.0.0.{n} {name} {name}.cluster.test" for n, name in enumerate(NODES, 1))
+    (folder / "hosts").write_text("\n".join(["127.0.0.1 localhost", *names, "10.0.0.1 head\n"]))
     # Each node is a machine of its own, with a name and a boot id.
     node = "hostname $0.cluster.test; echo boot-$0 > $0.id"
-    node += "; mount --bind $0.id /proc/sys/kernel/random/boot_id"
+    node += "; mount --bind $0.id /proc/sys/kernel/random/boot_id; exec slurmd -D -N $0"
     script = f"""
         set -e
         hostname head; mount --bind hosts /etc/hosts
-        ip link set lo up; ip address add 127.0.0.2/8 dev lo
-        for name in {" ".join(NODES)}; do
-            unshare -mu sh -ec {shlex.quote(f"{node}; exec slurmd -D -N $0")} $name &
-        done
+        touch net; unshare --net=net ip link set lo up
+        ip link add first type veth peer name second netns ./net
+        ip link set lo up; ip address add 10.0.0.1/24 dev first; ip link set first up
+        nsenter --net=net sh -ec 'ip address add 10.0.0.2/24 dev second; ip link set second up'
+        unshare -mu sh -ec {shlex.quote(node)} gpu01 &
+        nsenter --net=net unshare -mu sh -ec {shlex.quote(node)} gpu02 &
         touch up
         exec slurmctld -D
     """
@@ -78,7 +76,6 @@ def cluster(folder):
     try:
         wait_for((folder / "up").exists, 30)
         wait_for(lambda: on_head("sinfo", "-ho%D %t", status=None).stdout == "2 idle\n", 60)
-        on_head.prolog = folder / "prolog"
         yield on_head
     finally:
         os.killpg(head.pid, signal.SIGKILL)

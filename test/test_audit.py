@@ -173,24 +173,25 @@ Hardware audit of 7 ranks: 6 errors, 1 warning
   ranks 4,6: query failed
   rank 0: A100
   rank 5: no accelerator
+error query_failed: ranks 0-3,5 (node-a) could not describe every device: OSError: GPU has
+  fallen\\x1b[2J off the bus
 error query_failed: rank 4 (node-a) could not describe the device: OSError: GPU has fallen\\x1b[2J
   off the bus
 error query_failed: rank 6 (node-a) could not describe the device: ValueError: device index 9 is out
   of range for 'npu': valid indices are 0 to 4
-error query_failed: no accelerator on rank 5 (node-a), though other ranks have one: no driver
+error query_failed: no accelerator on rank 5 (node-a): no driver. Other ranks have one.
 error shared_device: ranks 2-3 (node-a) share one H100 (GPU-00000000-0000-0000-0000-000000000003).
-  Give each rank a device of its own: check the visibility variables and the ranks per host.
+  Give each rank a device of its own.
 error unexpected_device: A100 on rank 0 (node-a) does not match the required name '^H100'.
-error unexpected_device: no accelerator on rank 5 (node-a) does not match the required name '^H100'.
 warning mixed_hardware: A100 on rank 0 (node-a), against H100 on 3 of 4 ranks: the slowest sets the
   pace.""",
     )
 
 
-def test_a_job_without_accelerators_is_fine_unless_a_name_is_required():
+def test_a_job_without_accelerators_must_say_that_it_is_meant_for_the_cpu():
     offer()
-    assert job([None, None])[0].findings == []
-    assert verdict(job([0, 0], require_name=".*")[0]) == [("unexpected_device", "error", [0, 1])]
+    assert verdict(job([None, None])[0]) == [("missing_device", "error", [0, 1])]
+    assert job(["cpu", "cpu"])[0].findings == job([0, 0], devices_per_host=0)[0].findings == []
 
 
 @at_once([[2], [0], [0, 3], [1, 2, 3]])
@@ -253,19 +254,27 @@ def test_a_rank_whose_driver_hangs_is_not_missing(rank, trouble):
     accel.register_backend("npu", describe, count=lambda: 3)
     # The healthy ranks' deadline comes first.
     report = job([0, 1, 2], hosts="abc", delays={rank: 0.5}, timeout=4)[0]
-    expected = [("query_failed", (rank,), (f"node-{'ab'[rank]}",))] * (trouble == "hangs")
-    assert [(f.kind, f.ranks, f.hosts) for f in report.findings] == expected
+    expected = [("query_failed", "error", [0, 1, 2])] * (trouble == "hangs")  # All see that card.
+    assert verdict(report) == expected
 
 
-def test_a_card_that_no_rank_uses_fails_nobody():
+def test_a_card_that_hangs_fails_the_job_though_no_rank_uses_it():
     offer()
     accel.register_backend(
         "npu", lambda i: time.sleep(600 * (i == 2)) or card(i + 1), count=lambda: 3
     )
-    assert job([0, 1], timeout=5, delays={1: 2.7})[0].findings == []
+    (finding,) = job([0, 1], timeout=2)[0].findings
+    assert (finding.ranks, finding.message.endswith("the driver hung.")) == ((0, 1), True)
 
 
-def test_a_plugin_is_asked_here_for_other_cards_only_if_they_count():
+def test_a_late_ranks_driver_is_not_called_hung():
+    offer()
+    accel.register_backend("npu", lambda i: time.sleep(3 * i) or card(i + 1))
+    report = job([0, 1], hosts="ab", delays={1: 3}, timeout=4)[0]
+    assert (report.ok, report.suspect_nodes, "hung" in str(report)) == (False, (), False)
+
+
+def test_a_plugin_that_needs_its_thread_is_asked_there_for_all_cards():
     asked = []
 
     def properties(index):
@@ -273,8 +282,21 @@ def test_a_plugin_is_asked_here_for_other_cards_only_if_they_count():
         return asked.append(index) or {"name": "Chip"}
 
     add_plugin("npu", get_device_properties=properties)
-    assert (accel.audit(device=0).ok, asked) == (True, [0])
-    assert (accel.audit(device=0, devices_per_host=2).ok, asked) == (True, [0, 0, 1])
+    assert (accel.audit(device=0).ok, asked) == (True, [0, 1])
+
+
+@at_once([False, True])
+def test_a_rank_that_dies_while_it_waits_is_missing_unless_it_is_started_again(is_restarted):
+    offer(*map(card, (1, 2, 3)))
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "store")
+        if (child := os.fork()) == 0:
+            threading.Timer(1, os._exit, [0]).start()
+            accel.audit(device=1, store=dist.FileStore(path), rank=1, world_size=3)
+        options = {"delays": {1: 2, 2: 2.5}, "absent": [] if is_restarted else [1], "timeout": 5}
+        report = job([0, 1, 2], store=dist.FileStore(path), **options)[0]
+        os.waitpid(child, 0)
+    assert verdict(report) == ([] if is_restarted else [("missing_rank", "error", [1])])
 
 
 def test_a_device_that_fails_after_it_has_answered():
@@ -547,7 +569,7 @@ def test_a_store_that_freezes_or_dies(fate, tmp_path):
         ({"device": 1.0}, TypeError, "device"),
         ({"allow_shared": "no"}, TypeError, "allow_shared"),
         ({"devices_per_host": True}, TypeError, "devices_per_host"),
-        ({"devices_per_host": 0}, ValueError, "devices_per_host"),
+        ({"devices_per_host": -1}, ValueError, "devices_per_host"),
         ({"strict": 1}, TypeError, "strict"),
         ({"store": "tcp://"}, TypeError, "store"),
         ({"store": dist.HashStore()}, ValueError, "rank and world_size"),

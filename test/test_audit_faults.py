@@ -19,19 +19,20 @@ TIMEOUT = 5
 # What a busy machine may add to a call.
 SLACK = 1.5
 STRANGER = 10  # The ids of other jobs begin here.
-FAULTS = "late", "killed", "hung", "doubled", "oversized", "replaced"
+FAULTS = "late", "killed", "hung", "doubled", "oversized", "replaced", "lost", "broken"
 # What a sound job must bear.
-NUISANCES = "slow", "stranger", "leftover"
+NUISANCES = "slow", "stranger", "leftover", "other model", "smaller"
 
 
 def plan(seed):
-    """The processes of a job, as dicts, and whether the job is sound."""
+    """The processes of a job, as dicts, each on a node of its own, and whether the job is sound."""
     chance = random.Random(seed)
     size = chance.randint(2, 4)
 
     def process(rank, **more):
         start = chance.choice([0, 0, chance.uniform(0, 0.3), chance.uniform(0, 1.5)])
-        return {"rank": rank, "size": size, "job": 1, "start": start, "driver": 0, **more}
+        node = {"model": "H100", "granted": chance.choice([1, 2, 4]), "lost": 0}
+        return {"rank": rank, "size": size, "job": 1, "start": start, "driver": 0, **node, **more}
 
     ranks = [process(rank) for rank in range(size)]
     others = []
@@ -39,9 +40,20 @@ def plan(seed):
     for trouble in troubles:
         victim = chance.choice(ranks)
         if trouble == "late":
-            victim["start"] = TIMEOUT + 2 + chance.random()
+            victim["start"] = chance.choice([TIMEOUT + 2 + chance.random(), 0.85 * TIMEOUT])
+            victim["driver"] += 1.5
         elif trouble == "killed":
-            victim.update(driver=600, killed_after=chance.uniform(0, 1))
+            victim.update(driver=chance.choice([0, 600]), killed_after=chance.uniform(0, 1))
+            other = ranks[victim["rank"] - 1]  # It comes only after that.
+            other["start"] = max(other["start"], victim["start"] + 1.5)
+        elif trouble == "lost":
+            victim["lost"] = 1
+        elif trouble == "broken":
+            victim["is_broken"] = True
+        elif trouble == "other model":
+            victim["model"] = "H200"
+        elif trouble == "smaller":
+            victim.update(model="A100", granted=1)
         elif trouble == "hung":
             victim["driver"] = 600
         elif trouble == "slow":
@@ -63,29 +75,54 @@ def is_whole(processes):
     """Whether those that live are one sound job, as when a rank is killed and its double lives."""
     living = [p for p in processes if p["job"] < STRANGER and "killed_after" not in p]
     return sorted(p["rank"] for p in living) == list(range(processes[0]["size"])) and all(
-        p["job"] == 1 and max(p["start"], p["driver"]) < TIMEOUT for p in living
+        p["job"] == 1 and p["start"] < TIMEOUT and not is_faulty(p) for p in living
     )
+
+
+def is_faulty(node):
+    return bool(node["lost"] or node["driver"] > TIMEOUT or node.get("is_broken"))
+
+
+def wrong_suspects(processes, report):
+    """The healthy nodes that it names, and the answering ones whose lost card it misses."""
+    nodes = {f"node{index}": process for index, process in enumerate(processes)}
+    named = set(report.suspect_nodes)
+    answered = {
+        r["node"] for r in report.records if not (r["status"] == "failed" or r["visible_error"])
+    }
+    return {n for n in named if not is_faulty(nodes[n])} | {
+        n for n in answered - named if nodes[n]["lost"]
+    }
 
 
 def take_part(index, process, connect, results):
     variables = {"JOB_ID": process["job"], "PROCID": process["rank"]}
     variables["STEP_NUM_TASKS"] = process["size"]
+    variables["GPUS_ON_NODE"] = granted = process["granted"]
     os.environ.update({f"SLURM_{name}": str(value) for name, value in variables.items()})
-    accel.register_backend(
-        "npu", lambda _: time.sleep(process["driver"]) or card(index + 1), count=lambda: 1
-    )
+    os.environ["SLURMD_NODENAME"] = f"node{index}"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(granted)))
+    count = granted - process["lost"]
+
+    def describe(place):
+        time.sleep(process["driver"] * (place == 0))
+        if process.get("is_broken") and place == count - 1:
+            raise RuntimeError("error 999")
+        return card(8 * index + place + 1, process["model"])
+
+    accel.register_backend("npu", describe, count=lambda: count)
     store = connect()
     time.sleep(max(process["start"], 0))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, process.get("killed_after", 0))
     began = time.monotonic()
-    report = accel.audit(store=store, timeout=TIMEOUT)
-    results.put((process["job"], report.ok, time.monotonic() - began, str(report)))
+    report = accel.audit(device=0, store=store, timeout=TIMEOUT)
+    results.put((process["job"], report.ok, time.monotonic() - began, report))
     os._exit(0)
 
 
 def run_case(seed, port, folder):
-    """What is wrong with the outcome, if anything."""
+    """What is wrong with the outcome, if anything, and whether it has a suspect."""
     processes, is_sound = plan(seed)
     fork = multiprocessing.get_context("fork")
     results = fork.SimpleQueue()
@@ -116,6 +153,8 @@ def run_case(seed, port, folder):
         problem = f"exit statuses {statuses}"
     elif any(seconds > TIMEOUT + SLACK for _, _, seconds, _ in outcomes):
         problem = "too slow"
+    elif any(wrong_suspects(processes, report) for *_, report in outcomes):
+        problem = "wrong suspects"
     elif any(ok for job, ok, _, _ in outcomes if job >= STRANGER):
         problem = "a stranger passed"
     elif is_sound and not all(ours):
@@ -123,8 +162,8 @@ def run_case(seed, port, folder):
     elif ours and all(ours) and not is_whole(processes):
         problem = "a faulty job passed"
     else:
-        return None
-    return f"seed {seed}: {problem}\n{processes}\n{outcomes}"
+        return None, any(report.suspect_nodes for *_, report in outcomes)
+    return f"seed {seed}: {problem}\n{processes}\n{outcomes}", False
 
 
 @pytest.mark.slow
@@ -138,5 +177,8 @@ def test_no_faulty_job_passes_no_sound_job_fails_and_each_call_ends_in_time(tmp_
         pool.submit(int).result()  # The workers are forked before the store has a thread.
         store = dist.TCPStore("127.0.0.1", 0, is_master=True)
         cases = [pool.submit(run_case, seed, store.port, tmp_path) for seed in range(CASES)]
-        problems = [problem for case in cases if (problem := case.result())]
+        problems, suspects = zip(*(case.result() for case in cases), strict=True)
+    problems = list(filter(None, problems))
+    print(f"{sum(suspects)} of {CASES} jobs had a suspect")
+    assert sum(suspects) > CASES / 20
     assert not problems, f"{len(problems)} of {CASES}:\n" + "\n".join(problems[:3])

@@ -12,6 +12,8 @@ import torch_accel_ext as accel
 from helpers import cli, python, run
 from simulated_cuda import H100, plug_in
 
+CPU = "--devices-per-host=0"
+
 
 @pytest.mark.cuda
 def test_the_table(driver):
@@ -33,7 +35,11 @@ cuda:2    Tesla T4                                  16.0 GiB  sm_75   40       0
 @pytest.mark.cuda
 def test_json_holds_the_records(driver):
     listed = json.loads(cli("list", "--json").stdout)
-    assert listed == {"devices": [d.to_dict() for d in accel.list_devices()], "simulated": False}
+    assert listed == {
+        "devices": [d.to_dict() for d in accel.list_devices()],
+        "simulated": False,
+        "fake": False,
+    }
 
 
 def test_without_an_accelerator_it_shows_the_cpu_and_says_why():
@@ -92,7 +98,7 @@ def test_a_hanging_driver_is_a_failure(driver):
         (["--import", "nonesuch"], "cannot import 'nonesuch'"),
         (["--simulate", ""], "needs a name"),
         (["audit", "--timeout", "0"], "timeout must be above 0"),
-        (["audit", "--devices-per-host", "0"], "no whole number above 0"),
+        (["audit", "--devices-per-host=-1"], "no whole number from 0 up"),
         (["audit", "--require-name", "("], "no regular expression"),
         (["--\x1b[2J"], r"unrecognized arguments: --\x1b[2J"),
     ],
@@ -104,7 +110,7 @@ def test_a_wrong_call(arguments, message):
 
 
 def shell(script, folder, **options):
-    audit = f'audit() {{ {python()} -m torch_accel_ext audit "$@"; }}'
+    audit = f'audit() {{ {python()} -m torch_accel_ext audit {CPU} "$@"; }}'
     return run("bash", "-c", f"set -o pipefail; {audit}; {script}", cwd=folder, **options)
 
 
@@ -120,34 +126,48 @@ def shell(script, folder, **options):
 def test_output_adds_to_a_stream_or_a_log(tmp_path, target, redirection):
     shell(f"(echo before; audit --output {target}; echo after) {redirection}", tmp_path)
     log = (tmp_path / "log").read_text()
-    document, end = json.JSONDecoder().raw_decode(log, len("before\n"))
-    assert (log[:7], document["ok"], log[-6:]) == ("before\n", True, "after\n")
-    assert log[end:].startswith("\nHardware audit")
+    document, end = json.JSONDecoder().raw_decode(log, log.index("{"))
+    assert log.startswith("before\nHardware audit")
+    assert (document["ok"], log[end:]) == (True, "\nafter\n")
 
 
 def test_output_adds_to_any_open_log_and_an_ordinary_file_keeps_its_mode(tmp_path):
     for name in ("log", "file"):
         (tmp_path / name).write_text("before\n")
         (tmp_path / name).chmod(0o640)
-    shell(f"{sys.executable} -m torch_accel_ext audit --output /dev/fd/7 7>>log", tmp_path)
+    shell(f"{sys.executable} -m torch_accel_ext audit {CPU} --output /dev/fd/7 7>>log", tmp_path)
     assert (tmp_path / "log").read_text().startswith("before\n{")
-    shell(f"{sys.executable} -m torch_accel_ext audit --output /dev/fd/7 7<>log", tmp_path)
+    shell(f"{sys.executable} -m torch_accel_ext audit {CPU} --output /dev/fd/7 7<>log", tmp_path)
     assert (tmp_path / "log").read_text().count("schema_version") == 2
     shell("ln -s file link; audit --output link", tmp_path)
     assert json.loads((tmp_path / "file").read_text())["ok"] is True
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
 
 
-def test_output_under_flock_is_one_report_in_the_locked_file(tmp_path):
+def test_output_to_a_file_that_is_open_for_reading_is_one_report(tmp_path):
     (file := tmp_path / "file").write_text("old " * 9999)
-    inode = file.stat().st_ino
-    run("flock", file, sys.executable, "-m", "torch_accel_ext", "audit", "--output", file)
-    assert (json.loads(file.read_text())["ok"], file.stat().st_ino) == (True, inode)
+    run("flock", file, sys.executable, "-m", "torch_accel_ext", "audit", CPU, "--output", file)
+    assert json.loads(file.read_text())["ok"] is True
+
+
+def test_output_to_a_dash_and_to_a_pipe(tmp_path):
+    assert json.loads(cli("audit", CPU, "--output", "-", cwd=tmp_path).stdout)["ok"] is True
+    assert os.listdir(tmp_path) == []
+    assert '"ok": true' in shell("mkfifo p; (sleep 2; cat p) & audit --output p", tmp_path).stdout
+    result = shell("audit --timeout 1 --output p", tmp_path, status=1, timeout=30)
+    assert result.stdout.startswith("Hardware audit of 1 rank: ok")
+    assert "cannot write p: nothing reads it" in result.stderr
+
+
+def test_the_option_that_deepspeed_adds():
+    assert cli("--local_rank=0", "audit", CPU).stdout == cli("audit", CPU, "--local-rank=0").stdout
 
 
 @pytest.mark.launchers
 def test_output_to_a_bind_mounted_file(tmp_path):
-    script = f"touch a b; mount --bind a b; {sys.executable} -m torch_accel_ext audit --output b"
+    script = (
+        f"touch a b; mount --bind a b; {sys.executable} -m torch_accel_ext audit {CPU} --output b"
+    )
     run("unshare", "-m", "sh", "-ec", script, cwd=tmp_path)
     assert json.loads((tmp_path / "a").read_text())["ok"] is True
     assert sorted(os.listdir(tmp_path)) == ["a", "b"]
@@ -156,8 +176,8 @@ def test_output_to_a_bind_mounted_file(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [">&-", "| true", "--json | true"])
 def test_a_closed_stdout_ends_quietly_with_the_verdict(tmp_path, ending):
-    for options, status in [("--output out", 0), ("--require-name none", 1)]:
-        script = f"{sys.executable} -m torch_accel_ext audit {options} {ending}"
+    for options, status in [("--output out", 0), ("--devices-per-host 99", 1)]:
+        script = f"{sys.executable} -m torch_accel_ext audit {CPU} {options} {ending}"
         assert shell(script, tmp_path, status=status).stderr == ""
     assert json.loads((tmp_path / "out").read_text())["ok"] is True
 

@@ -22,12 +22,14 @@ from helpers import (
     free_port,
     in_threads,
     job_variables,
+    run,
     run_python,
     wait_for,
 )
 from simulated_cuda import EIGHT, T4, TWINS, variables
 
 AUDIT = sys.executable, "-m", "torch_accel_ext", "audit", "--json"
+ON_CPU = *AUDIT, "--devices-per-host=0"
 
 
 def real(test):
@@ -79,12 +81,12 @@ def test_slurms_options_for_gpus(head):
     assert len({record["device"]["uuid"] for record in masks["records"]}) == 4
     (finding,) = srun("-n3", "--gres=gpu:2", status=1)["findings"]
     assert (finding["kind"], finding["ranks"]) == ("shared_device", [0, 1, 2])
-    assert "see too few devices" in finding["message"]
+    assert "see too few devices: 2 between them" in finding["message"]
 
 
 @real
 def test_a_job_that_inherits_a_steps_size_is_told_so(head, tmp_path):
-    audit = shlex.join([*AUDIT, "--timeout=2"])
+    audit = shlex.join([*ON_CPU, "--timeout=2"])
     submit = f"[ $SLURM_PROCID = 1 ] || sbatch -n1 -o {tmp_path}/log --wrap {shlex.quote(audit)}"
     head("srun", "-N1", "-n2", "sh", "-c", submit)
     log = tmp_path / "log"
@@ -93,24 +95,36 @@ def test_a_job_that_inherits_a_steps_size_is_told_so(head, tmp_path):
 
 @real
 def test_srun_names_the_node_that_never_answers(head):
-    skip = '[ $SLURMD_NODENAME = gpu02 ] || exec "$@"'
-    result = head("srun", "-N2", "-n3", "sh", "-c", skip, "sh", *AUDIT, "--timeout=8", status=1)
-    assert findings(json.loads(result.stdout)) == [("missing_rank", [2], ["gpu02"])]
+    skip = "sh", "-c", '[ $SLURMD_NODENAME = gpu02 ] || exec "$@"', "sh"
+    allocation = "salloc", "-Q", "-N2", "--ntasks-per-node=1"
+    document = json.loads(head(*allocation, "srun", *skip, *ON_CPU, "--timeout=3", status=1).stdout)
+    assert (findings(document), document["suspect_nodes"]) == (
+        [("missing_rank", [1], ["gpu02"])],
+        [],
+    )
+
+
+@real
+def test_rank_0_need_not_be_on_the_first_node(head):
+    command = "srun", "-n1", "-w", "gpu02", *ON_CPU, ":", "-n1", "-w", "gpu01", *ON_CPU
+    assert [r["node"] for r in json.loads(head(*command).stdout)["records"]] == ["gpu02", "gpu01"]
 
 
 @real
 def test_a_batch_script_its_steps_at_once_and_launchers_inside_it(head, tmp_path):
-    script = "import torch_accel_ext as a; r = a.audit(); r.records and print(r.to_json())"
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *AUDIT[1:]
+    script = (
+        "import torch_accel_ext as a; r = a.audit(device='cpu'); r.records and print(r.to_json())"
+    )
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *ON_CPU[1:]
     (tmp_path / "job").write_text(f"""#!/bin/sh
         cd {tmp_path}
         export WORLD_SIZE=4
-        {shlex.join(AUDIT)} > shell
-        srun --overlap -N2 -n2 {shlex.join(AUDIT)} > first &
+        {shlex.join(ON_CPU)} > shell
+        srun --overlap -N2 -n2 {shlex.join(ON_CPU)} > first &
         srun --overlap -N2 -n2 {sys.executable} -c {shlex.quote(script)} > second
         wait
         srun -N1 -n1 {shlex.join(torchrun)} > torchrun
-        mpiexec -launcher fork -hosts localhost -n 2 {shlex.join(AUDIT)} > mpiexec
+        mpiexec -launcher fork -hosts localhost -n 2 {shlex.join(ON_CPU)} > mpiexec
     """)
     assert slurm.run_batch(head, "-N2", "-n4", f"--output={tmp_path}/log", tmp_path / "job") == 0
     names = "shell", "first", "second", "torchrun", "mpiexec"
@@ -150,7 +164,6 @@ def drained_nodes(head):
     try:
         yield listed
     finally:
-        head.prolog.write_text(slurm.NO_PROLOG)
         for name in listed():
             head("scontrol", "update", f"NodeName={name}", "State=RESUME")
 
@@ -162,31 +175,28 @@ def test_the_recipes_stop_a_bad_job_and_drain_its_bad_node(head, tmp_path):
     options = "--ntasks-per-node=1", "--gres=gpu:8", f"--chdir={tmp_path}", tmp_path / "job"
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
 
-    def drain(cards):
-        audit_command(tmp_path, cards)
-        status = slurm.run_batch(head, *options, env=env)
-        next(tmp_path.glob("audit-[0-9]*.json")).replace(tmp_path / "audit-last.json")
-        head("sh", "-ec", f"cd {tmp_path}\n{recipe(2)}", env={**env, "JOB": "last"})
-        return status, (tmp_path / "trained").exists(), listed()
+    def drain(status=0):
+        job = head("squeue", "-ho%i", "-tall", "-S-i").stdout.split()[0]
+        head("sh", "-c", f"cd {tmp_path}\n{recipe(1)}", env={**env, "JOB": job}, status=status)
+        return job
 
     others = [dataclasses.replace(gpu, uuid=f"0{gpu.uuid[1:]}") for gpu in EIGHT]
+    audit_command(tmp_path, others[:7])
     with drained_nodes(head) as listed:
-        assert drain(others[:7]) == (1, False, ["gpu02"])
-    document = json.loads((tmp_path / "audit-last.json").read_text())
-    assert findings(document) == [("missing_device", [1], ["gpu02.cluster.test"])]
-    assert head("srun", "--exclude=gpu02", "printenv", "SLURMD_NODENAME").stdout == "gpu01\n"
-    assert drain(others) == (0, True, [])
-
-
-@real
-def test_the_prolog_catches_a_short_node(head, tmp_path):
-    command = audit_command(tmp_path, EIGHT[:7])
-    with drained_nodes(head) as listed:
-        head.prolog.write_text(recipe(1).replace("/opt/venv/bin/torch-accel-ext", str(command)))
-        head("srun", "--nodelist=gpu01", "--gres=gpu:1", "true")
-        assert listed() == []
-        head("sbatch", "--no-requeue", "--nodelist=gpu02", "--output=/dev/null", "--wrap=true")
-        assert wait_for(listed, 60, pause=0.3) == ["gpu02"]
+        assert slurm.run_batch(head, *options, env=env) == 1
+        job, reason = drain(), "it has 7 of 8 granted devices"
+        assert ((tmp_path / "trained").exists(), listed()) == (False, ["gpu02"])
+        own = {"file": f"audit-{job}.0.json"}
+        assert run("sh", "-c", recipe(2), cwd=tmp_path, env=own).stdout == f"gpu02: {reason}\n"
+    # The node is repaired, and the job's next attempt has no audit.
+    head("scontrol", "requeuehold", job)
+    drain(status=2)
+    assert listed() == []
+    head("scancel", job)
+    audit_command(tmp_path, others)
+    assert slurm.run_batch(head, *options, env=env) == 0
+    drain()
+    assert ((tmp_path / "trained").exists(), listed()) == (True, [])
 
 
 @real
@@ -249,7 +259,7 @@ def srun(rank, size=2, nodes="localhost"):
 )
 def test_the_innermost_launcher_counts(launcher, of_rank):
     job = dict.fromkeys(["SLURM_JOB_ID", "PMIX_NAMESPACE", "PALS_APID"], free_port())
-    ranks = in_threads(lambda rank: cli("audit", "--json", env={**job, **of_rank(rank)}), 2)
+    ranks = in_threads(lambda rank: cli(*ON_CPU[3:], env={**job, **of_rank(rank)}), 2)
     document = json.loads(ranks[0].stdout)
     assert (document["launcher"], [r["local_rank"] for r in document["records"]]) == (
         launcher,
@@ -272,7 +282,9 @@ def test_two_jobs_with_one_port_do_not_meet_and_leave_it_free():
         )
 
     summaries = [result.stdout for result in in_threads(process, 4)]
-    assert summaries == [f"Hardware audit of 2 ranks: ok\n  ranks 0-1: {job}\n" for job in "0011"]
+    assert [text.splitlines()[:2] for text in summaries] == [
+        ["Hardware audit of 2 ranks: ok", f"  ranks 0-1: {job}"] for job in "0011"
+    ]
     socket.create_server(("127.0.0.1", port)).close()
 
 
@@ -299,7 +311,7 @@ def test_two_jobs_that_copy_slurms_numbers_do_not_swap_ranks(is_reversed):
 @pytest.mark.parametrize(
     ("env", "sign"),
     [
-        (pals(1), "PALS_LOCAL_RANKID=1"),
+        (pals(1), "PALS_RANKID=1"),
         ({"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 1}, "PALS_RANKID=0"),
         ({**srun(0, 1), "SLURM_JOB_ID": 5, "WORLD_SIZE": 2, "LOCAL_RANK": 1}, "LOCAL_RANK=1"),
         ({"SLURM_JOB_ID": 5, "WORLD_SIZE": 2, "LOCAL_RANK": 0}, "WORLD_SIZE=2"),
@@ -307,7 +319,8 @@ def test_two_jobs_that_copy_slurms_numbers_do_not_swap_ranks(is_reversed):
         ({"SLURM_PROCID": 1, "SLURM_NTASKS": 2}, "SLURM_PROCID=1"),
         ({"FLUX_TASK_RANK": 0, "FLUX_JOB_SIZE": 4}, "FLUX_JOB_SIZE=4"),
         ({"MV2_COMM_WORLD_RANK": 2}, "MV2_COMM_WORLD_RANK=2"),
-        ({"UNHEARD_OF_RANK": 0, "UNHEARD_OF_SIZE": 2}, "UNHEARD_OF_SIZE=2"),
+        ({"SM_HOSTS": '["algo-1","algo-2"]'}, "SM_HOSTS=.*"),
+        ({"SM_HOSTS": '["algo-1"]', "FRANK_ID": 7}, None),
         (
             {"SLURM_JOB_ID": 5, "MV2_COMM_WORLD_RANK": 0, "MV2_COMM_WORLD_SIZE": 4},
             "MV2_COMM_WORLD_SIZE=4",
@@ -410,23 +423,22 @@ def test_a_job_that_is_made_of_two_launches(of_launch, arguments, tmp_path):
     assert in_threads(launch, 2) == ["True\n"] * 2
 
 
-@pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_silent_node_is_suspect_unless_the_job_was_cancelled(is_cancelled):
+def test_a_job_that_is_cancelled_still_names_the_silent_node():
     job = {**job_variables(3), "SLURM_STEP_TASKS_PER_NODE": "1(x3)", "SLURM_JOB_ID": 1}
 
     def rank(index):
         code = f"""
             import os, signal, threading, torch_accel_ext.__main__ as program
-            if {is_cancelled and index == 0}:
+            if {index == 0}:
                 threading.Timer(3, os.kill, [os.getpid(), signal.SIGTERM]).start()
-            program.main(["audit", "--json", "--timeout={60 if is_cancelled else 4}"])
+            program.main(["audit", "--json", "--devices-per-host=0"])
         """
         own = {**srun(index, 3, "gpu[0-2]"), "SLURMD_NODENAME": f"gpu{index}"}
         return run_python(code, env={**job, **own}).stdout
 
     document = json.loads(in_threads(rank, 2)[0])
     assert findings(document) == [("missing_rank", [2], ["gpu2"])]
-    assert document["suspect_nodes"] == ["gpu2"] * (not is_cancelled)
+    assert document["suspect_nodes"] == []
 
 
 def test_a_program_that_spawns_its_own_ranks_inside_one_task():

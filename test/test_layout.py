@@ -49,6 +49,19 @@ def imported_files(path, tree):
                     yield file
 
 
+def test_the_audits_rooms():
+    def room(file):
+        return ["judging", "live"].index(Path(file).parts[1]) + 1 if file.count("/") > 1 else 0
+
+    files = {str(path): tree for path, tree in FILES.items() if path.parts[0] == "_audit"}
+    for file, tree in files.items():
+        used = [name for name in imported_files(Path(file), tree) if name in files]
+        assert all(room(name) <= room(file) for name in used), file
+        plain = {a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names}
+        assert room(file) == 2 or not plain & {"os", "time", "datetime", "torch.distributed"}, file
+    assert {room(file) for file in files} == {0, 1, 2}
+
+
 def test_no_import_circle():
     graph = {str(path): set(imported_files(path, tree)) for path, tree in FILES.items()}
     assert {"_audit/stored.py", "_audit/schema.py"} <= graph["_audit/report.py"]

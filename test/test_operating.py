@@ -11,11 +11,10 @@ from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
 from helpers import ROOT, code_blocks, environment
-from jobs import as_json, card, cluster, job, offer, verdict
+from jobs import as_json, card, cluster, job, offer
 
 CARDS = 4
-FAILED = {"status": "failed", "error": "CUDA error 999", "device": None, "visible": []}
-EMPTY = {**FAILED, "status": "no_accelerator", "error": "no device was visible"}
+FAILED = {"status": "failed", "error": "error 999", "fault": "error", "device": None, "visible": []}
 
 
 def on(hosts, *changes):
@@ -36,23 +35,6 @@ def cards_become(indices=range(8), **fields):
     ]
 
 
-def masked(count):
-    def change(record):
-        record["masks"] = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}
-        record["visible"] = record["visible"][:count]
-        record["device"] = record["visible"][min(record["rank"] % 2, count - 1)]
-
-    return change
-
-
-def mask(**masks):
-    return {"masks": masks}
-
-
-def all_of(*changes):
-    return lambda host, record: [change(host, record) for change in changes]
-
-
 def test_a_short_host_is_a_finding_only_if_asked_and_always_shows():
     report = cluster(3, on([2], lose_a_card), strict=True)
     assert_expected_inline(
@@ -69,7 +51,7 @@ Hardware audit of 6 ranks: ok
 Hardware audit of 6 ranks: 1 error
   gpu[001,003] (ranks 0-1,4-5): 4 x H100
   gpu002 (ranks 2-3): 3 x H100
-  suspect: gpu002
+  suspect: gpu002 (it has 3 of 4 devices, and a host with its model has all)
 error missing_device: only 3 of 4 devices per host on ranks 2-3 (gpu002). None is at 0000:43:00.0,
   where the other hosts have one.""",
     )
@@ -92,75 +74,24 @@ def test_ranks_that_see_a_card_each_are_counted_together():
 
 
 @pytest.mark.parametrize(
-    ("odd", "kinds", "is_suspect"),
+    ("odd", "by_default", "if_counted"),
     [
-        ([card(4, "A100")], ["unexpected_device", "mixed_hardware"], True),
-        ([OSError("fell off the bus")], ["query_failed", "missing_device"], False),
-        ([], ["missing_device"], True),
-        ([card(4)], [], False),
+        ([card(4, "A100")], [], ["unexpected_device", "mixed_hardware"]),
+        ([OSError("fell off the bus")], ["query_failed"], ["query_failed"]),
+        ([], [], ["missing_device"]),
+        ([card(4)], [], []),
     ],
 )
-def test_one_process_judges_every_card_of_its_host(odd, kinds, is_suspect):
+def test_one_process_judges_every_card_of_its_host(odd, by_default, if_counted):
     offer(card(1), card(2), card(3), *odd)
-    assert accel.audit(require_name="H100", strict=True).ok
+    assert [f.kind for f in accel.audit(device=0, require_name="H100").findings] == by_default
     report = accel.audit(require_name="H100", devices_per_host=4)
-    assert [finding.kind for finding in report.findings] == kinds
-    assert report.suspect_nodes == ("node-a",) * is_suspect
+    assert ([f.kind for f in report.findings], report.suspect_nodes) == (if_counted, ())
     assert re.search(r"node-a \(rank 0\): [34] x H100", str(report))
-    assert accel.audit(require_name="H200", devices_per_host=8).suspect_nodes == ()
+    assert "Error: OSError" not in str(report)
 
 
-def dealt_anew_on_2(host, record):
-    if host == 2:
-        record["device"] = record["visible"][2 + record["rank"] % 2]
-
-
-ALL = range(1, 5)
-CUDA, HUNG = {"runtime_version": "cuda 13.2"}, {"error": "TimeoutError: no answer"}
-COUNT, NAME = {"devices_per_host": CARDS}, {"require_name": "H100"}
-
-
-@pytest.mark.parametrize(
-    ("change", "options", "suspects"),
-    [
-        (on([1, 2, 4], cards_become(name="A100")), NAME, [1, 2, 4]),
-        (on([3], cards_become([3], name="A100")), NAME | COUNT, [3]),
-        (on([2, 3], FAILED), {}, [2, 3]),
-        (on([2], EMPTY), COUNT, [2]),
-        (on([2], masked(4), lose_a_card), COUNT, [2]),
-        (on([2], lose_a_card, mask(ZE_AFFINITY_MASK="0"), CUDA), COUNT, [2]),
-        (on([2], EMPTY, mask(NVIDIA_VISIBLE_DEVICES="GPU-1,GPU-2")), {}, [2]),
-        (on([2], FAILED, HUNG, {"began": 1.0}), {}, [2]),
-        # It may only have come late.
-        (on([2], FAILED, HUNG), {}, []),
-        # The user's mistakes.
-        (on([2], lose_a_card, mask(CUDA_VISIBLE_DEVICES="1,2,3,4")), COUNT, []),
-        (on([2], lose_a_card, mask(ONEAPI_DEVICE_SELECTOR="level_zero:0,1,2")), COUNT, []),
-        (all_of(on(ALL, mask(CUDA_VISIBLE_DEVICES="GPU-1,GPU-2")), on([2], EMPTY)), {}, []),
-        (on([2], EMPTY, mask(NVIDIA_VISIBLE_DEVICES="void")), {}, []),
-        (on([2], FAILED, {"error": "RuntimeError: this process was forked"}), {}, []),
-        (on([]), {"require_name": "H10O"}, []),
-        (on([]), {"devices_per_host": 8}, []),
-        (on([1, 2, 3, 4], masked(1)), COUNT, []),
-        (on([2], masked(2)), COUNT, []),
-        (on([2], masked(1)), {}, []),
-        (on([2], EMPTY, {"masks": {"CUDA_VISIBLE_DEVICES": ""}}), NAME | COUNT, []),
-        (on([2], EMPTY, {"torch_version": "2.13.0+other"}), NAME, []),
-        (on([2], FAILED, {"error": "ValueError: device index 9 is out of range"}), {}, []),
-        # Faults of the whole job, and odd nodes that may be the good ones.
-        (on([1, 2, 3], FAILED), COUNT, []),
-        (on([1, 2, 3], lose_a_card, {"visible_error": "CUDA error 999"}), COUNT, []),
-        (all_of(on(ALL, cards_become([1], name="T400")), dealt_anew_on_2), NAME, []),
-        (all_of(on(ALL, cards_become([3], name="T400")), on([2], lose_a_card)), NAME | COUNT, [2]),
-        (on([1, 2, 3, 4], cards_become([3], name="T400")), NAME | COUNT, []),
-        (on([2], cards_become(name="A100")), {"strict": True}, []),
-        (on([1, 2, 3], {"driver_version": "535"}), {"strict": True}, []),
-    ],
-)
-def test_suspect_nodes(change, options, suspects):
-    report = cluster(4, change, **options)
-    assert (report.ok, report.suspect_nodes) == (False, tuple(f"gpu00{n}" for n in suspects))
-    assert accel.AuditReport.from_dict(report.to_dict()).suspect_nodes == report.suspect_nodes
+NAME = {"require_name": "H100"}
 
 
 def test_a_node_name_that_was_inherited_or_is_not_unique():
@@ -177,21 +108,22 @@ def test_a_node_name_that_was_inherited_or_is_not_unique():
 
 
 @pytest.mark.parametrize(
-    ("hosts", "absent", "suspects"),
+    ("hosts", "absent", "named"),
     [
         ("aabbcc", [2, 3], ("node-b",)),
         ("aabbcc", [0, 1], ("node-a",)),
-        ("aabbcc", [2], ()),
-        ("aabbcc", [2, 3, 4, 5], ()),  # It may be node-a that is late.
-        ("aaccbb", [2, 3], ()),  # The ranks are not where Slurm put them.
+        ("abcabc", [2], ("node-c",)),
+        ("ccaabb", [2, 3, 4], ("node-a", "node-b")),
+        ("aabbdd", [2], ()),  # The names are not Slurm's.
     ],
 )
-def test_a_node_that_never_answers(hosts, absent, suspects):
+def test_a_silent_rank_is_found_in_any_layout_and_makes_no_suspect(hosts, absent, named):
     offer(*map(card, range(1, 7)))
     step = {"NUM_TASKS": 6, "NODELIST": "node-a,node-b,node-c", "TASKS_PER_NODE": "2(x3)"}
     os.environ.update(environment({f"SLURM_STEP_{name}": value for name, value in step.items()}))
     os.environ["SLURM_PROCID"] = "0"
-    assert job(range(6), hosts=hosts, absent=absent, timeout=1)[0].suspect_nodes == suspects
+    report = job(range(6), hosts=hosts, absent=absent, timeout=1)[0]
+    assert (report.findings[0].hosts, report.suspect_nodes) == (named, ())
 
 
 @pytest.mark.parametrize(
@@ -212,31 +144,6 @@ def test_the_names_of_the_node_and_the_job(variables, node, job_id):
     assert (report.records[0]["node"], report.job_id) == (node, job_id)
 
 
-@pytest.mark.parametrize(
-    ("masks", "count", "is_missing"),
-    [
-        ({"NVIDIA": "GPU-7f57f032,GPU-13096139"}, 0, True),
-        ({"NVIDIA": "0, 1,"}, 1, True),
-        ({"NVIDIA": "all", "CUDA": "0"}, 0, True),
-        ({"NVIDIA": "0,1"}, 2, False),
-        ({"NVIDIA": "all"}, 0, False),
-        ({"NVIDIA": "void"}, 0, False),
-        ({"NVIDIA": "0,1", "CUDA": ""}, 0, False),
-        ({"NVIDIA": "0,1", "CUDA": "0"}, 1, False),
-        ({"CUDA": "-1"}, 0, False),
-        ({"CUDA": "0,1,2,3"}, 1, False),
-    ],
-)
-def test_cards_that_were_granted_and_are_not_there(masks, count, is_missing):
-    offer(*(card(n + 1, vendor="nvidia") for n in range(count)))
-    for name in ("NVIDIA", "CUDA"):
-        os.environ.pop(f"{name}_VISIBLE_DEVICES", None)
-    os.environ.update({f"{name}_VISIBLE_DEVICES": mask for name, mask in masks.items()})
-    report = accel.audit()
-    assert verdict(report) == [("missing_device", "warning", [0])] * is_missing
-    assert (report.ok, report.suspect_nodes) == (True, ())
-
-
 def test_512_ranks_still_give_the_hosts_and_the_reason():
     odd = cards_become(name="NVIDIA A100-SXM4-80GB")
     change = on([9, 12, 30, 31, 44, 58], odd)
@@ -247,7 +154,6 @@ def test_512_ranks_still_give_the_hosts_and_the_reason():
 Hardware audit of 512 ranks: 1 error, 1 warning
   gpu[001-008,010-011,013-029,032-043,045-057,059-064]: 8 x H100
   gpu[009,012,030-031,044,058]: 8 x NVIDIA A100-SXM4-80GB
-  suspect: gpu[009,012,030-031,044,058]
 error unexpected_device: NVIDIA A100-SXM4-80GB on ranks 64-71,88-95,232-247,344-351,... (48 in all)
   (gpu[009,012,030-031,044,058]) does not match the required name 'H100'.
 warning mixed_hardware: NVIDIA A100-SXM4-80GB on ranks 64-71,88-95,232-247,344-351,... (48 in all)
@@ -260,10 +166,10 @@ def test_long_names_that_form_no_range_are_all_shown():
         return f"ip-10-{host}-17-201.us-west-2.compute.internal"
 
     def change(host, record):
-        on(range(3, 9), cards_become(name="A100"))(host, record)
+        on(range(3, 9), FAILED)(host, record)
         record["node"] = name(host)
 
-    summary = str(cluster(8, change, **NAME))
+    summary = str(cluster(8, change))
     assert [host for host in range(3, 9) if name(host) not in summary] == []
 
 
@@ -332,10 +238,28 @@ def test_a_lost_card_and_what_an_older_file_cannot_know():
     assert kinds(short, old) == [("card_lost", ("gpu002",), lost, None)]
 
 
-def test_an_older_file_names_its_suspects_by_host():
+def test_an_older_file_has_no_suspects_and_shows_its_hosts():
     old = as_release_0_2_wrote(cluster(3, on([1, 3], cards_become(name="A100")), **NAME))
-    assert old.suspect_nodes == ("gpu001.cluster.test", "gpu003.cluster.test")
+    assert old.suspect_nodes == ()
     assert "gpu[001,003].cluster.test (ranks 0-1,4-5): 2 x A100" in str(old)
+
+
+def test_a_pod_that_has_moved_is_another_host():
+    def pod(host, record):
+        record["node"] = record["host"] = "train-0"
+
+    moved = cluster([2], pod).diff(cluster([1], pod))
+    assert [(change.kind, change.nodes) for change in moved] == [("host_replaced", ("train-0",))]
+
+
+def test_a_report_is_not_changed_through_its_dict():
+    report = cluster(2, on([2], FAILED))
+    before, document = report.to_json(), report.to_dict()
+    for part in (document["records"][0]["device"], document["hosts"][0]["cards"]):
+        part.clear()
+    for name in ("records", "rules", "suspect_reasons"):
+        document[name].clear()
+    assert report.to_json() == before
 
 
 def test_cards_without_ids_are_compared_by_name():

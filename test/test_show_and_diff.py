@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, cli, code_blocks, python, run
+from helpers import ROOT, cli, code_blocks, python, run, run_python
 from jobs import cluster
 from simulated_cuda import EIGHT
 
@@ -27,8 +27,8 @@ def test_files_of_earlier_releases(path):
 
 def test_standard_input():
     ours = f"{python()} -m torch_accel_ext"
-    shown = run("sh", "-c", f"{ours} audit --json | {ours} show -").stdout
-    assert shown == cli("audit").stdout
+    shown = run("sh", "-c", f"{ours} audit --devices-per-host=0 --json | {ours} show -").stdout
+    assert shown == cli("audit", "--devices-per-host=0").stdout
     changes = run("sh", "-c", f"{ours} --json diff {OLD[0]} - < {OLD[1]}", status=1).stdout
     assert json.loads(changes)["changes"][0] == {
         "kind": "world_size",
@@ -82,15 +82,26 @@ def test_output_that_is_lost_is_trouble_and_no_difference():
     assert "No space left" in run("sh", "-c", command, status=2).stderr
 
 
+def test_little_memory_is_enough_for_small_files_and_trouble_for_large_ones():
+    code = """
+        import resource, sys, torch_accel_ext._cli as cli
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, [used + 2**28] * 2)
+        print(*(cli.main(["diff", {0!r}, later]) for later in ({0!r}, "/dev/zero")))
+    """
+    result = run_python(code.format(str(OLD[1])))
+    assert (result.stdout, "does not fit into memory" in result.stderr) == ("0 2\n", True)
+
+
 def test_names_from_a_file_stay_text(tmp_path):
     names = ["ALL", "a,b", "gpu[1-9]", "/etc/hosts", "-x", "$(id)", "a\x1b[2J\nb", "gpu01", "gpu02"]
 
     def change(host, record):
         if host > 1:
             record["node"] = names[host - 2]
-            record["device"]["name"] = "A\x9b100"
+            record.update(visible_error="A\x9b100", fault="error")
 
-    (bad := tmp_path / "bad").write_text(cluster(10, change, require_name="H100").to_json())
+    (bad := tmp_path / "bad").write_text(cluster(10, change).to_json())
     result = cli("show", bad, "--suspect-nodes")
     assert (result.stdout, result.stderr.count("is suspect too")) == ("gpu01,gpu02\n", 7)
     listed = json.loads(cli("show", bad, "--suspect-nodes", "--json").stdout)

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import torch_accel_ext as accel
 from helpers import (
     ROOT,
     at_once,
@@ -24,7 +25,7 @@ from helpers import (
     run,
     run_python,
 )
-from simulated_cuda import A100, H100, MIG_1G, MIG_2G, T4, TWINS, variables
+from simulated_cuda import A100, H100, MIG_1G, MIG_2G, T4, TWINS, plug_in, variables
 
 cuda = pytest.mark.cuda
 AUDIT = ("-m", "torch_accel_ext", "audit")
@@ -107,10 +108,59 @@ def test_a_driver_that_is_broken_everywhere_is_no_cpu_job(case, cold):
 def test_a_card_that_this_torch_has_no_kernels_for(capability):
     env = variables([dataclasses.replace(T4, capability=capability)])
     result = cli("audit", "--json", env=env)
-    # torch's own warning, as it starts, is the second opinion.
+    has_ptx = any(arch.startswith("compute") for arch in torch._C._cuda_getArchFlags().split())
+    # torch's own warning, as it starts, is the second opinion. It overlooks PTX.
     is_unsupported = bool(re.search("not compatible|too old|compute capability", result.stderr))
+    is_unsupported &= not (has_ptx and capability == (13, 0))
     assert verdict(result.stdout) == [("unsupported_device", [0])] * is_unsupported
-    assert is_unsupported == (capability != (8, 9)) or capability == (7, 0)
+    assert capability not in [(3, 5), (8, 9)] or is_unsupported == (capability == (3, 5))
+
+
+@cuda
+@pytest.mark.parametrize(
+    ("built", "capability", "runs"),
+    [
+        ("sm_80 compute_80", (9, 0), True),
+        ("sm_80", (9, 0), False),
+        ("sm_90 compute_90", (8, 0), False),
+        ("sm_100a compute_100a", (10, 3), False),
+        ("sm_100a", (10, 0), True),
+        ("sm_100f", (10, 3), True),
+    ],
+)
+def test_ptx_and_code_for_one_chip(driver, built, capability, runs):
+    plug_in(dataclasses.replace(T4, capability=capability))
+    torch.cuda.init()
+    torch._C._cuda_getArchFlags = lambda: built
+    assert [f.kind for f in accel.audit().findings] == ["unsupported_device"] * (not runs)
+
+
+@cuda
+def test_a_driver_that_is_too_old_for_torch():
+    result = cli(
+        "audit", "--json", env=variables() | {"SIMULATED_CUDA_FAULT": "outdated"}, status=1
+    )
+    assert f"torch is for CUDA {torch.version.cuda}, and the driver for CUDA 11.4" in result.stdout
+
+
+@cuda
+def test_the_command_holds_every_card_in_sight_to_the_name():
+    env, options = variables([*TWINS, A100]), ("audit", "--json", "--require-name=H100 80GB HBM3$")
+    assert verdict(cli(*options, env=env, status=1).stdout)[0] == ("unexpected_device", [0])
+    assert (
+        verdict(cli(*options, "--strict", env=env | {"CUDA_VISIBLE_DEVICES": "0,1,2"}).stdout) == []
+    )
+
+
+@cuda
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_a_pod_without_its_cards_fails_and_only_a_driver_can_show_them_lost(has_driver):
+    env = variables([]) if has_driver else {}
+    for mask, suspects in [("void", 0), ("0", has_driver)]:
+        env |= {"NVIDIA_VISIBLE_DEVICES": mask}
+        output = cli("audit", "--json", env=env, status=1, cold=True).stdout
+        assert verdict(output) == [("missing_device", [0])]
+        assert len(json.loads(output)["suspect_nodes"]) == suspects
 
 
 @cuda
@@ -179,7 +229,7 @@ def test_a_rank_that_never_arrives_and_a_malformed_record(script):
         if rank == 2:
             socket.gethostname = lambda: 404
         if rank != 1:
-            raise SystemExit(main(["audit", "--json", "--timeout", "3"]))
+            raise SystemExit(main(["audit", "--json", "--timeout=3", "--devices-per-host=0"]))
     """)
     result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
     assert verdict(result.stdout) == [("missing_rank", [1]), ("query_failed", [2])]
@@ -222,7 +272,7 @@ def test_the_report_gets_out_though_a_rank_stalls_after_the_verdict(script, call
     """)
     began = time.monotonic()
     result = torchrun(3, path, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
-    assert "error unexpected_device: no accelerator on ranks 0-1" in result.stdout
+    assert "_device: no accelerator on ranks 0-1" in result.stdout
     assert time.monotonic() - began < 30
 
 
@@ -241,7 +291,7 @@ def test_without_rank_0_another_rank_reports_and_a_late_one_does_not(tmp_path):
     job = {**job_variables(4), "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
 
     def rank(number):
-        options = "--timeout=3", "--output", output
+        options = "--timeout=3", "--devices-per-host=0", "--output", output
         return cli("audit", *options, env={**job, "RANK": number}, status=1)
 
     printed = sorted(result.stdout[:25] for result in in_threads(lambda index: rank(index + 1), 2))
@@ -371,7 +421,7 @@ def test_an_elastic_restart_on_different_hardware(script):
 
 
 def test_output_that_cannot_be_written_loses_no_report(tmp_path):
-    result = cli("audit", "--output", tmp_path / "absent" / "audit.json", status=1)
+    result = cli("audit", "--devices-per-host=0", "--output", tmp_path / "absent/a.json", status=1)
     assert "cannot write" in result.stderr
     assert result.stdout.startswith("Hardware audit of 1 rank: ok")
     assert os.listdir(tmp_path) == []

@@ -49,7 +49,7 @@ _allow_in_checkpoints(DeviceProperties, AuditReport, Finding, Group, Change)
 
 if TYPE_CHECKING:
     from . import testing
-    from ._audit.call import audit
+    from ._audit.live.call import audit
 else:
 
     def __getattr__(name: str) -> object:
@@ -57,7 +57,7 @@ else:
         if name == "testing":
             return importlib.import_module(".testing", __name__)
         if name == "audit":
-            return importlib.import_module("._audit.call", __name__).audit
+            return importlib.import_module("._audit.live.call", __name__).audit
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

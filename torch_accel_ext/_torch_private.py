@@ -201,12 +201,20 @@ def raw_environment() -> Any:
 
 
 def has_kernels(major: int, minor: int) -> bool:
-    """Whether torch starts on such a CUDA device without warning that it was not built for it."""
-    built = [int(number) for number in re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-    if fits := getattr(torch.cuda, "_code_compatible_with_device", None):
-        return not built or any(fits(10 * major + minor, code) for code in built)
-    # Older releases have no function for their rule.
-    return not built or (10 * major + minor >= min(built) and major in {n // 10 for n in built})
+    """Whether this build has code that runs on such a CUDA device, as a binary or as PTX."""
+    device, built = 10 * major + minor, torch.cuda.get_arch_list()
+    # Recent releases know the chips that the usual rule does not hold for.
+    fits = getattr(torch.cuda, "_code_compatible_with_device", None)
+
+    def runs(kind: str, code: int, suffix: str) -> bool:
+        if suffix == "a":  # For exactly one chip.
+            return code == device
+        if kind == "compute" and not suffix:
+            return code <= device
+        return bool(fits(device, code)) if fits else code <= device and code // 10 == major
+
+    found = re.findall(r"(sm|compute)_(\d+)([af]?)", " ".join(built))
+    return not found or any(runs(kind, int(code), suffix) for kind, code, suffix in found)
 
 
 def default_store() -> Any:

@@ -163,7 +163,10 @@ int start() {
 // The driver API wants cuInit first.
 template <typename Action>
 cudaError_t runtime(Action action) {
-  const int error = runtimeError ? runtimeError.load() : start();
+  int error = runtimeError ? runtimeError.load() : start();
+  if (!error && env("SIMULATED_CUDA_FAULT") == "outdated") {
+    error = cudaErrorInsufficientDriver;
+  }
   if (error) {
     runtimeError = error;
   }
@@ -211,7 +214,7 @@ int cuInit(unsigned) {
   return start();
 }
 int cuDriverGetVersion(int* version) {
-  *version = CUDART_VERSION;
+  *version = env("SIMULATED_CUDA_FAULT") == "outdated" ? 11040 : CUDART_VERSION;
   return 0;
 }
 int cuGetErrorString(int error, const char** text) {

@@ -1,1 +1,4 @@
-"""A hardware audit of a distributed job. `call.audit` is the way in."""
+"""The hardware audit. Here is its report: as data, as text, stored and compared.
+
+`judging` makes a report from records, and `live` gathers the records of a running job.
+"""

@@ -57,7 +57,12 @@ def changes(sizes: tuple[int, int], earlier: list[Host], later: list[Host]) -> l
     for old, new in pairs:
         lost, added = list(old.cards), list(new.cards)
         cards = _pair_cards(lost, added)
-        found += _cards_changed(old, new, cards, lost, added)
+        own = [*_cards_changed(old, new, cards, lost, added)]
+        # A pod keeps its name on another machine.
+        if 1 < len(new.cards) == sum(change.kind == "card_replaced" for change in own):
+            message = f"{shorten(new.name, 100)} is another host: all its cards are others"
+            own = [Change("host_replaced", (new.name,), old.name, new.name, message)]
+        found += own
         for shift in (*_software_shifts(old, new), *(s for c in cards for s in _card_shifts(*c))):
             shifts[shift].add(new.name)
     for shift, name in _novelties(earlier, came):

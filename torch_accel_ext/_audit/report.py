@@ -1,6 +1,7 @@
 """The result of an audit, for programs and for people."""
 
 import json
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -51,9 +52,11 @@ class AuditReport:
         extra: The keys of a stored audit that `from_dict` did not know. `to_dict` gives them back.
         hosts: Beside `records`, each host's `ranks` and the `cards` that they see between them.
         rules: The caller's arguments from `require_name` on.
-        suspect_nodes: The nodes in which a fault lies, sorted, as the scheduler calls them.
+        suspect_nodes: The nodes whose own hardware shows a fault, sorted,
+            as the scheduler calls them.
         overview: The summary's lines above the findings.
         extra_within: Like `extra`, for the findings and groups.
+        suspect_reasons: Why each of those nodes is suspect. Up to release 0.3, no report tells.
     """
 
     world_size: int
@@ -71,6 +74,7 @@ class AuditReport:
     suspect_nodes: tuple[str, ...] = field(default=(), compare=False)
     overview: tuple[str, ...] = field(default=(), repr=False, compare=False)
     extra_within: dict[object, Record] | None = field(default=None, repr=False, compare=False)
+    suspect_reasons: dict[str, str] | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -100,7 +104,10 @@ class AuditReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON values, in the format of docs/audit.md."""
+        copy: Record = pickle.loads(pickle.dumps(self._document()))  # deepcopy is far slower.
+        return copy
 
+    def _document(self) -> Record:
         def whole(part: Finding | Group, plain: Record) -> Record:
             return plain | self.extra_within.get(part, {}) if self.extra_within else plain
 
@@ -114,6 +121,7 @@ class AuditReport:
             "groups": [whole(g, {"description": g[0], "ranks": list(g[1])}) for g in self.groups],
             "hosts": list(self.hosts),
             **{key: list(getattr(self, key)) for key in _LISTS},
+            "suspect_reasons": self.suspect_reasons or {},
             **(self.extra or {}),
         }
 
@@ -141,13 +149,14 @@ class AuditReport:
             extra=audit["extra"] or None,
             hosts=audit["hosts"],
             extra_within=within or None,
+            suspect_reasons=audit["suspect_reasons"],
         )
         if audit["ok"] != report.ok:
             raise ValueError(f"the audit is malformed: ok, {audit['ok']}, contradicts the findings")
         return report
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict())
+        return json.dumps(self._document())
 
     def __str__(self) -> str:
         """A summary of at most 24 lines of 100 characters, whatever the size of the job."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import hosts, identity, summary, suspects
+from . import hosts, identity, summary
 from .schema import (
     ABSENT,
     DEVICE,
@@ -27,9 +27,10 @@ _AUDIT: Shape = {
     "ok": (bool,),
     "strict": (bool, NULL, ABSENT),
 }
-_SINCE_0_3: Shape = {
+_LATER: Shape = {
     **dict.fromkeys(["hosts", "suspect_nodes", "overview"], (list,)),
     "rules": (dict, NULL),
+    "suspect_reasons": (dict,),
 }
 FINDING: Shape = {
     **dict.fromkeys(["kind", "severity", "message"], (str,)),
@@ -90,25 +91,24 @@ def _complete(audit: Record) -> Record:
         finding.setdefault("hosts", sorted({names[r] for r in finding["ranks"] if r in names}))
         _check_items(finding, "hosts", str, path)
     known = {key: audit.pop(key) for key in _AUDIT if key in audit}
-    for key in _SINCE_0_3.keys() & audit.keys():
+    for key in _LATER.keys() & audit.keys():
         try:
             _check_later_key(audit, key)
             known[key] = audit.pop(key)
         except ValueError:
-            if records and "visible" in records[0]:  # In an older audit, it is a user's own key.
+            # In an older audit, whose records lack the key that came with it, it is a user's own.
+            if records and ("fault" if key == "suspect_reasons" else "visible") in records[0]:
                 raise
-    if not known.keys() >= {"suspect_nodes", "overview"}:
-        by_host = hosts.gather(records, known.get("hosts", []))
-        known.setdefault(
-            "suspect_nodes", suspects.find(known["findings"], by_host, suspects.Context())
-        )
+    if "overview" not in known:
         groups = [(group["description"], group["ranks"]) for group in known["groups"]]
-        known.setdefault("overview", summary.overview(groups, by_host, known["suspect_nodes"]))
-    return {"hosts": [], **known, "extra": audit}
+        known["overview"] = summary.overview(
+            groups, hosts.gather(records, known.get("hosts", [])), {}
+        )
+    return {"hosts": [], "suspect_nodes": [], "suspect_reasons": {}, **known, "extra": audit}
 
 
 def _check_later_key(audit: Record, key: str) -> None:
-    check(audit, {key: _SINCE_0_3[key]}, "")
+    check(audit, {key: _LATER[key]}, "")
     if key in ("suspect_nodes", "overview"):
         _check_items(audit, key, str, "")
     for place, host in enumerate(audit[key] if key == "hosts" else ()):

@@ -2,7 +2,7 @@
 
 import collections
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .._text import shorten
 from . import identity
@@ -25,7 +25,7 @@ def by_ranks(groups: Sequence[tuple[str, Sequence[int]]]) -> list[str]:
 def overview(
     groups: Sequence[tuple[str, Sequence[int]]],
     hosts: list[Host],
-    suspects: Sequence[str],
+    suspects: Mapping[str, str],
     counts_cards: bool = False,
 ) -> tuple[str, ...]:
     """The lines above the findings. Only the judge has the records that they come from."""
@@ -35,9 +35,16 @@ def overview(
         lines.append(f"the device of {phrase(unknown)} was not known: all in sight were judged")
     if faked := sorted(r["rank"] for host in hosts for r in host.records if r.get("fake")):
         lines.append(f"the devices of {phrase(faked)} are fake")
-    if suspects:
-        text = f"suspect: {host_list(suspects, 270)}"
-        lines += textwrap.wrap(text, _WIDTH - 2, subsequent_indent="  ", break_on_hyphens=False)[:4]
+    nodes = collections.defaultdict(list)
+    for name, reason in suspects.items():
+        nodes[reason].append(name)
+    if nodes:
+        width = max(270 // len(nodes), 40)
+        parts = (f"{host_list(names, width)} ({reason})" for reason, names in nodes.items())
+        text = shorten(f"suspect: {'; '.join(parts)}", 1000)
+        lines += textwrap.wrap(
+            text, _WIDTH - 2, subsequent_indent="  ", break_on_hyphens=False, max_lines=4
+        )
     return tuple(shorten(line, _WIDTH - 2) for line in lines)
 
 

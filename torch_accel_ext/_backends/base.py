@@ -54,6 +54,10 @@ class Backend:
         """Whether this process has the backend at all, with or without devices."""
         return True
 
+    def has_driver(self) -> bool:
+        """Whether this process can reach a driver. Called after it has found no device."""
+        return True
+
     def start_driver(self, timeout: float) -> None:
         """The slow part of `start`, if any thread may do it and it gives up the GIL."""
 
@@ -87,7 +91,7 @@ class Backend:
         return None
 
     def lacking_kernels(self, devices: list[DeviceProperties]) -> list[str]:
-        """The architectures among these that torch, by its own rule, was not built for."""
+        """The architectures among these that this build of torch has no kernels for."""
         return []
 
     def name_alone(self, index: int) -> str:

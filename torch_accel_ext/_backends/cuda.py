@@ -44,6 +44,9 @@ class CudaBackend(TorchCudaBackend):
             return int(self._ask_child("start", timeout))
         return None
 
+    def has_driver(self) -> bool:
+        return self._driver_status() not in (libcuda.NO_DRIVER, None)
+
     def _ask_child(self, function: str, timeout: float) -> Any:
         folder = os.path.dirname(libcuda.__file__)
         answer = child.ask(self, ["-S", "-c", _CHILD.format(function), folder], timeout)
@@ -75,7 +78,10 @@ class CudaBackend(TorchCudaBackend):
         if status != 0:
             return DriverError(f"{but} the driver did not start: {libcuda.explain(status)}")
         if libcuda.count_if_started():
-            return DriverError(f"{but} cannot use the driver, which may be too old for it")
+            return DriverError(
+                f"{but} cannot use the driver: torch is for CUDA {torch.version.cuda}, "
+                f"and the driver for {libcuda.version()}"
+            )
         return DriverError(
             f"{but} only a new process can use the driver: either this one was forked after it "
             "started, or no device was visible when CUDA started"

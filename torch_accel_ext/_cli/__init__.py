@@ -10,7 +10,6 @@ import io
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -48,9 +47,9 @@ def _seconds(text: str) -> float:
 
 def _count(text: str) -> int:
     with contextlib.suppress(ValueError):
-        if int(text) > 0:
+        if int(text) >= 0:
             return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is no whole number above 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 0 up")
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -67,6 +66,8 @@ def _add_common_options(parser: argparse.ArgumentParser, place: str) -> None:
     parser.add_argument(
         "--timeout", type=_seconds, default=unset, metavar="SECONDS", help="default: 60"
     )
+    # DeepSpeed's launcher adds this, beside the variable that we read.
+    parser.add_argument("--local_rank", "--local-rank", default=unset, help=unset)
     for flag, metavar, text in [
         ("import", "MODULE", "import a plug-in first, such as torch_xla; repeatable"),
         ("simulate", "NAME", "use a simulated device with this name; repeatable"),
@@ -95,13 +96,11 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("list", "verify", "audit"):
         _add_common_options(commands[name], "after")
     add = commands["audit"].add_argument
-    add("--output", type=Path, metavar="FILE", help="write the JSON report here too")
+    add("--output", metavar="FILE", help="write the JSON report here too; - is the same as --json")
     add("--require-name", type=_pattern, metavar="REGEX", help="what each name must contain")
     add("--allow-shared", action="store_true", help="only warn of ranks that share a device")
     add("--strict", action="store_true", help="fail on a warning too")
-    add(
-        "--devices-per-host", type=_count, metavar="N", help="require N devices, and judge them all"
-    )
+    add("--devices-per-host", type=_count, metavar="N", help="require N devices; 0 for a CPU job")
     for name, files in (("show", ["file"]), ("diff", ["earlier", "later"])):
         add = commands[name].add_argument
         add("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
@@ -143,7 +142,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         drop_stdout()
         return failure
-    except (RuntimeError, OSError, ValueError) as error:
-        notice(f"error: {error}")
+    except Exception as error:
+        if failure == 1 and not isinstance(error, RuntimeError | OSError | ValueError):
+            raise
+        notice(f"error: {str(error) or type(error).__name__}")
         return failure
     return status

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -10,7 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .._audit.call import Call, Role
+from .._audit.live.call import Call, Role
+from .._audit.live.deadline import call_in_time
 from .._audit.report import AuditReport
 from .output import SIMULATED, drop_stdout, notice, print_json
 from .saving import save
@@ -22,13 +24,18 @@ _RULES = "require_name", "allow_shared", "strict", "devices_per_host"
 def run(options: argparse.Namespace) -> int:
     began, is_written = time.time(), True
     has_verdict = threading.Event()
+    if options.output == "-":
+        options.output, options.json = None, True
 
     def publish(report: AuditReport, role: Role) -> None:
         nonlocal is_written
         if not report.ok:
             _tell_torchrun(report, began)
         if role in ("reporter", "latecomer"):
-            is_written = _write(report, options, options.output if role == "reporter" else None)
+            document = {**report.to_dict(), "simulated": options.simulated}
+            is_written = _print(report, document, options)
+            if role == "reporter" and options.output:
+                is_written &= _save(document, Path(options.output), call.deadline.left())
         elif role == "outsider":  # Nobody else would say why this rank fails.
             for finding in report.findings:
                 notice(f"{finding.severity} {finding.kind}: {finding.message}")
@@ -72,18 +79,8 @@ def _after(seconds: float, function: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-def _write(report: AuditReport, options: argparse.Namespace, output: Path | None) -> bool:
-    """Returns whether all has been written that anyone will read."""
-    document = {**report.to_dict(), "simulated": options.simulated}
-    is_whole = True
-    try:
-        if output:
-            save(output, json.dumps(document, indent=2) + "\n")
-    except BrokenPipeError:
-        pass
-    except OSError as error:
-        notice(f"error: cannot write {output}: {error.strerror}")
-        is_whole = False
+def _print(report: AuditReport, document: object, options: argparse.Namespace) -> bool:
+    """This and `_save` return whether all has been written that anyone will read."""
     try:
         if options.json:
             print_json(document)
@@ -93,8 +90,20 @@ def _write(report: AuditReport, options: argparse.Namespace, output: Path | None
         drop_stdout()
         if not isinstance(error, BrokenPipeError):
             notice(f"error: cannot print the report: {error.strerror}")
-            is_whole = False
-    return is_whole
+            return False
+    return True
+
+
+def _save(document: object, path: Path, seconds: float) -> bool:
+    """A pipe without a reader would never open."""
+    write = functools.partial(save, path, json.dumps(document, indent=2) + "\n")
+    try:
+        write() if path.is_file() or not path.exists() else call_in_time(write, max(seconds, 1))
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            notice(f"error: cannot write {path}: {error.strerror or 'nothing reads it'}")
+            return False
+    return True
 
 
 def _tell_torchrun(report: AuditReport, began: float) -> None:

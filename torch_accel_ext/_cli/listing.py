@@ -7,7 +7,7 @@ from .._api import get_device_properties, list_devices
 from .._backends import fake
 from .._errors import NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties
-from .output import SIMULATED, notice, print_json, print_table
+from .output import FAKE, SIMULATED, notice, print_json, print_table
 
 
 def visible_devices(timeout: float) -> list[DeviceProperties]:
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     if options.simulated:
         print(SIMULATED)
     elif fake.entered and devices[0].device.type != "cpu":
-        print("These devices are fake.")
+        print(FAKE)
     return 0
 
 

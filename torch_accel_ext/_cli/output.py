@@ -11,6 +11,7 @@ from tabulate import tabulate
 from .._text import printable
 
 SIMULATED = "These devices are simulated."
+FAKE = "These devices are fake."
 
 
 def notice(text: str) -> None:

@@ -1,39 +1,22 @@
 """The `show` and `diff` commands, which read stored audits."""
 
 import argparse
-import contextlib
-import gc
 import json
 import re
-from collections.abc import Iterator
 
 from .._audit.report import AuditReport
 from .._text import printable
-from .output import SIMULATED, notice, print_json
+from .output import FAKE, SIMULATED, notice, print_json
 
-_MOST_BYTES = 2**30
 # To Slurm, other names would be a list, a range, a file, an option, or every node.
 _ONE_NODE = re.compile(r"(?!ALL$)[A-Z0-9][A-Z0-9._-]*", re.IGNORECASE | re.ASCII)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """An audit has millions of objects and no cycle. Looking for one takes up to half the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
 def show(options: argparse.Namespace) -> int:
     report = _open(options.file)
     is_simulated = (report.extra or {}).get("simulated")
-    if options.suspect_nodes and is_simulated:
-        notice(SIMULATED)
+    if options.suspect_nodes and (is_simulated or any(r.get("fake") for r in report.records)):
+        notice(SIMULATED if is_simulated else FAKE)
     if options.suspect_nodes and options.json:
         print_json({"suspect_nodes": list(report.suspect_nodes)})
     elif options.suspect_nodes:
@@ -49,7 +32,6 @@ def show(options: argparse.Namespace) -> int:
     return 0
 
 
-@_without_collections()
 def diff(options: argparse.Namespace) -> int:
     if options.earlier == options.later == "-":
         raise ValueError("only one of the two audits can be standard input")
@@ -67,9 +49,7 @@ def _open(name: str, needs_records: bool = False) -> AuditReport:
     """Raises a ValueError that names the file and the cause."""
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise ValueError("it exceeds the limit of 1 GiB")
+            content = file.read()
         if not content or content.isspace():
             raise ValueError("it is empty")
         report = AuditReport.from_dict(json.loads(content))
@@ -80,6 +60,8 @@ def _open(name: str, needs_records: bool = False) -> AuditReport:
         cause = error.strerror
     except (json.JSONDecodeError, UnicodeError) as error:
         cause = f"it is cut short, or is not JSON: {error}"
+    except MemoryError:
+        cause = "it does not fit into memory"
     except RecursionError:
         cause = "it is nested too deeply to be an audit"
     except (TypeError, ValueError) as error:

@@ -1,15 +1,34 @@
 """All that the judge knows of a job: the records, each host's cards, and who is on which."""
 
 import collections
-import json
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from . import identity, schema
-from .exchange import Claim
-from .job import Job
-from .schema import Record
+from .. import identity, schema
+from ..schema import Record
+from . import masks
+from .rules import Rules
 
 _Cards = list[tuple[Hashable, Record]]  # Each with its key from `identity`.
+
+
+class Process(NamedTuple):
+    """What a process that took part says of itself, whether or not its record is sound."""
+
+    rank: int
+    world_size: int
+    host: str
+
+
+class Turnout(NamedTuple):
+    """Who should have taken part, and who did."""
+
+    world_size: int
+    processes: Sequence[Process] = ()
+    nodes: Mapping[str, int] = {}  # How many ranks the launcher has put on each, if it tells.
+    hint: str = ""  # One more reason why a rank may have met nobody.
+    judges_all_cards: bool = False  # The ranks do not know which devices the job will use.
 
 
 class Evidence:
@@ -21,27 +40,42 @@ class Evidence:
         on_device: The records that have a device.
         in_use: Those, and a copy for each further card that is judged.
         crowds: The groups of ranks that cannot each have a device of their own.
+        lost: For each rank that lacks a granted card, how many of how many it sees.
+        short: The hosts that have fewer cards than the caller asks, and not for a driver's fault.
+        explained: The ranks on the hosts of those two. What else they lack follows from that.
     """
 
-    def __init__(
-        self, job: Job, claims: list[Claim], received: dict[int, bytes], judges_all_cards: bool
-    ) -> None:
-        self.job, self.claims, self.arrived = job, claims, set(received)
+    def __init__(self, records: Iterable[tuple[int, Any]], turnout: Turnout, rules: Rules) -> None:
+        self.turnout, self.arrived = turnout, set[int]()
         self.records: list[Record] = []
         self._hosts: dict[Hashable, Record] = {}
         self._places: dict[Hashable, dict[Hashable, int]] = collections.defaultdict(dict)
         self._views: dict[Hashable, tuple[object, _Cards]] = {}  # The last one on each host.
         self._sights: dict[int, _Cards] = {}  # What each rank sees.
         self._options: dict[int, _Cards] = {}  # What each rank may be on.
-        for rank in sorted(received):
-            try:
-                self._add(rank, json.loads(received.pop(rank)))
-            except (ValueError, RecursionError):
-                continue  # It has arrived, and has no record.
+        for rank, record in records:
+            self.arrived.add(rank)
+            with contextlib.suppress(ValueError):  # It has arrived, and has no record.
+                self._add(rank, record)
         self.hosts = list(self._hosts.values())
         self._drop_inherited_names()
         self.on_device = [record for record in self.records if record["device"]]
-        self._deal(judges_all_cards)
+        self._deal(turnout.judges_all_cards or bool(rules.devices_per_host))
+        self._count(rules.devices_per_host)
+
+    def _count(self, wanted: int | None) -> None:
+        lost = ((record["rank"], masks.lost(record)) for record in self.records if wanted != 0)
+        self.lost = {rank: text for rank, text in lost if text}
+        asked = (record for record in self.records if record["device_type"] != "cpu")
+        blind = {record["rank"] for record in asked if not masks.has_looked(record)}
+        few = (host for host in self.hosts if len(host["cards"]) < (wanted or 0))
+        self.short = [host for host in few if blind.isdisjoint(host["ranks"])]
+        lacking = (host for host in self.hosts if not self.lost.keys().isdisjoint(host["ranks"]))
+        self.explained = {rank for host in (*self.short, *lacking) for rank in host["ranks"]}
+
+    def seen_by(self, records: list[Record]) -> int:
+        """How many devices these ranks see between them."""
+        return len({key for record in records for key, _ in self._sights[record["rank"]]})
 
     def _add(self, rank: int, record: Record) -> None:
         schema.check_record(record, "")

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import datetime
 import json
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from typing import Any, Literal, TypeAlias
 
 import torch.distributed as dist
 
-from .._api import Device
-from .._child import check_timeout
-from .._resolve import split
-from . import judge, launchers
+from ..._api import Device
+from ..._child import check_timeout
+from ..._resolve import split
+from ..judging import Process, Rules, Turnout, judge
+from ..report import AuditReport, Finding, decode, encode
+from . import launchers
 from .deadline import TOO_LATE, Deadline, in_background
-from .evidence import Evidence
 from .exchange import Claim, Exchange
 from .job import locate
 from .record import BY_LOCAL_RANK, OwnRecord
-from .report import AuditReport, Finding, decode, encode
-from .rules import Rules
 
 # A rank reports the job's verdict, or reads it, or reports for those who came too late for it, or
 # has only a view of its own.
@@ -50,7 +51,7 @@ def audit(
     Args:
         device: The device to describe; by default this thread's current one.
         store: By default that of the default process group, else torchrun's, else one that
-            rank 0 opens for this call.
+            a rank opens for this call.
         rank: By default from the default process group, else from torchrun, MPI or Slurm.
         world_size: By default from the same source.
         timeout: Seconds for the whole call. The last tenth, at least 1 s, is for agreeing on the
@@ -59,7 +60,7 @@ def audit(
         allow_shared: Make `shared_device` a warning.
         strict: Make a warning fail the audit too.
         devices_per_host: How many devices each host's ranks must see between them. Each of those
-            is then judged, whether or not a rank uses it.
+            is then judged, whether or not a rank uses it. 0 says that the job needs none.
 
     For the arguments after `timeout`, only rank 0's values are used.
     """
@@ -82,14 +83,13 @@ class Call:
 
     def run(self, device: object = BY_LOCAL_RANK, publish: Publish | None = None) -> AuditReport:
         """`publish` gets the report once, before this rank waits for any other to read it."""
-        self._publish = publish
-        needs_all = device is BY_LOCAL_RANK or bool(self._rules.devices_per_host)
+        self._publish, self._judges_all = publish, device is BY_LOCAL_RANK
         if self.job.world_size == 1:
-            self.own.complete(device, is_alone=True, needs_all=needs_all)
+            self.own.complete(device, is_alone=True)
             return self._alone()
         exchange = in_background(self._keep_trying)
         try:
-            self.own.complete(device, is_alone=False, needs_all=needs_all)
+            self.own.complete(device, is_alone=False)
             # The extra moment lets the thread see the deadline for itself, and drop the store.
             wait([exchange], max(self.deadline.left(), 0) + 0.1)
         except BaseException:
@@ -98,7 +98,7 @@ class Call:
             raise
         self.deadline.expire()
         trouble = exchange.result() if exchange.done() else self.job.explain(TimeoutError(TOO_LATE))
-        return self._report or self._alone(judge.unreachable(self.job, self.own.value, trouble))
+        return self._report or self._alone(self._unreachable(trouble))
 
     def _keep_trying(self) -> str:
         """Returns the trouble as text: an exception would keep the store alive."""
@@ -108,7 +108,7 @@ class Call:
                 return ""
             except (OSError, RuntimeError, ValueError) as error:
                 # The store may have been that of a process group or a job which was just ending.
-                may_retry = self.job.is_hosted_by_rank_0 and not self._report
+                may_retry = self.job.is_hosted_by_a_rank and not self._report
                 if not may_retry or self.deadline.until_cutoff() <= 0:
                     return self.job.explain(error)
             time.sleep(0.1)
@@ -119,7 +119,11 @@ class Call:
         verdict = exchange.agree(self._judge)
         report = self._judged if exchange.has_judged else decode(verdict)
         if report.ok and exchange.ticket > report.world_size:
-            self._alone(judge.surplus(report.world_size, self.own.value))
+            message = (
+                f"more than {report.world_size} processes took part. Give each a rank of its own."
+            )
+            host = str(self.own.value["host"])
+            self._alone(Finding("inconsistent_job", "error", (job.rank,), message, (host,)))
         elif not exchange.has_judged:
             self._settle(report, "reader")
         else:
@@ -127,24 +131,49 @@ class Call:
             is_late = earlier and job.rank in _missing(decode(earlier))
             self._settle(report, "latecomer" if is_late else "reporter")
         publishes = self._publish is not None
+        keeps_store = job.rank == 0 and (publishes or not job.is_agent_store)
         with job.wait_for_store_to_close(store, self.deadline):
             exchange.leave(
                 wait_for_report=publishes and not report.ok,
-                wait_for_readers=job.rank == 0 and (publishes or not job.is_agent_store),
+                wait_for_readers=job.is_host if job.is_hosted_by_a_rank else keeps_store,
             )
 
-    def _judge(self, claims: list[Claim], records: dict[int, bytes]) -> bytes:
-        self._judged = judge.judge(self._evidence(claims, records), self._rules, self.deadline)
+    def _judge(self, claims: list[Claim], records: Iterable[tuple[int, bytes]]) -> bytes:
+        processes = [Process(claim.rank, claim.world_size, claim.host) for claim in claims]
+        self._judged = self._report_on(((rank, _parse(text)) for rank, text in records), processes)
         return encode(self._judged)
 
-    def _evidence(self, claims: list[Claim], records: dict[int, bytes]) -> Evidence:
-        return Evidence(self.job, claims, records, bool(self._rules.devices_per_host))
+    def _report_on(
+        self,
+        records: Iterable[tuple[int, object]],
+        some: list[Process],
+        fault: Finding | None = None,
+    ) -> AuditReport:
+        job, place = self.job, self.job.place
+        nodes = launchers.tasks_per_node(place)
+        turnout = Turnout(job.world_size, some, nodes, job.hint, self._judges_all)
+        return dataclasses.replace(
+            judge(records, turnout, self._rules, fault),
+            created_at=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+            launcher=place.launcher if place else None,
+            job_id=launchers.job_name(place),
+        )
 
     def _alone(self, fault: Finding | None = None) -> AuditReport:
         """The report of a lone process, or of a rank that has no verdict of the job's."""
-        own = {0: json.dumps(self.own.value).encode()} if self.job.rank == 0 else {}
-        report = judge.judge(self._evidence([], own), self._rules, self.deadline, fault)
+        own = [(0, _parse(json.dumps(self.own.value)))] if self.job.rank == 0 else []
+        report = self._report_on(own, [], fault)
         return self._settle(report, "reporter" if self.job.rank == 0 else "outsider")
+
+    def _unreachable(self, trouble: str) -> Finding:
+        """The other ranks may be healthy, so this names only the store's host, if that is known."""
+        job, host = self.job, str(self.own.value["host"])
+        absent = tuple(rank for rank in range(job.world_size) if rank != job.rank)
+        if job.is_hosted_by_a_rank and not job.is_hosted_by_first_task and job.rank != 0:
+            absent = (0,)
+        names = job.address[:1] if job.address else (host,) * (job.rank == 0)
+        is_here = job.is_host or names in (("127.0.0.1",), ("localhost",))
+        return Finding("missing_rank", "error", absent, trouble, (host,) if is_here else names)
 
     def _settle(self, report: AuditReport, role: Role) -> AuditReport:
         """The first report stands."""
@@ -154,6 +183,13 @@ class Call:
                     self._publish(report, role)
                 self._report = report
             return self._report
+
+
+def _parse(text: str | bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _missing(report: AuditReport) -> tuple[int, ...]:

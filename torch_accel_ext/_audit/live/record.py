@@ -1,6 +1,5 @@
 """What one rank sees. docs/audit.md describes the format."""
 
-import functools
 import os
 import socket
 import threading
@@ -10,34 +9,35 @@ from typing import TypeVar
 
 import torch
 
-from .. import _resolve
-from .._backends import BUILT_IN, VISIBILITY_VARIABLES, fake
-from .._backends.cpu import boot_id
-from .._backends.cuda import loaded_nccl_version
-from .._errors import DriverError, NoAcceleratorError
-from .._text import shorten
+from ... import _resolve
+from ..._backends import BUILT_IN, VISIBILITY_VARIABLES, fake
+from ..._backends.cpu import boot_id
+from ..._backends.cuda import loaded_nccl_version
+from ..._errors import DriverError, NoAcceleratorError, UnsupportedBackendError
+from ..._text import shorten
+from ..schema import Record
 from . import launchers
 from .deadline import TOO_LATE, Deadline, call_in_time, is_from_a_signal
-from .schema import Record
 
 _Result = TypeVar("_Result")
 # In place of a device: the one that a script, which has yet to run, would take by its local rank.
 BY_LOCAL_RANK = object()
 FINAL = 2
+_SILENCE = {"error": f"TimeoutError: {TOO_LATE}", "fault": "hang"}
+_GRANT = "SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
 
 
 class OwnRecord:
     """This rank's record, in three stages: no answer yet, its own device, and all that it sees.
 
-    Each says what has not answered. So a rank whose driver hangs is not taken for missing, and
-    one that sees another rank's hung card does not fail.
+    Each says what has not answered. So a rank whose driver hangs is not taken for missing.
     """
 
     def __init__(self, rank: int, local_rank: int | None, deadline: Deadline) -> None:
         self.is_final, self._deadline, self._count = threading.Event(), deadline, 0
         self.stage = 0
         runtimes = filter(None, (kind.runtime_version() for kind in BUILT_IN))
-        self.value: Record = {
+        self._value: Record = {
             "rank": rank,
             "local_rank": local_rank,
             "host": (host := socket.gethostname()),
@@ -46,7 +46,8 @@ class OwnRecord:
             "pid": os.getpid(),
             "began": round(time.time(), 3),
             "status": "failed",
-            "error": f"TimeoutError: {TOO_LATE}",
+            **_SILENCE,
+            "device_type": None,
             "device": None,
             "device_passed": False,
             "device_known": True,
@@ -59,30 +60,44 @@ class OwnRecord:
             "nccl_version": loaded_nccl_version(),
             "lacks_kernels": [],
             "masks": {n: os.environ[n] for n in VISIBILITY_VARIABLES if n in os.environ},
+            "grant": {n: os.environ[n] for n in _GRANT if n in os.environ},
         }
 
-    def complete(self, device: object, is_alone: bool, needs_all: bool) -> None:
+    @property
+    def value(self) -> Record:
+        """A rank that came late has not waited long enough to call its driver hung."""
+        is_early = self._value["fault"] == "hang" and time.monotonic() < self._deadline.half_time
+        return self._value | {"fault": None} if is_early else self._value
+
+    def complete(self, device: object, is_alone: bool) -> None:
         """Never raises for a device's sake: the other ranks are waiting for this record."""
         own = {"device_passed": device is not None, **_try(lambda: self._own(device, is_alone))}
         if self._count:
-            self.value, self.stage = self.value | own | self._sight(f"TimeoutError: {TOO_LATE}"), 1
-            seconds = self._deadline.until_cutoff() / 2
-            failure = _try(lambda: self._ask(self._describe_all, seconds, may_wait=needs_all))
-            own |= self._sight(failure.get("error"))
-        self.value, self.stage = self.value | own, FINAL
+            self._value, self.stage = self._value | own | self._sight(own, _SILENCE), 1
+            own |= self._sight(own, _try(lambda: self._ask(self._describe_all)))
+        elif own["status"] == "no_accelerator" and self._value["device_type"]:
+            own |= _try(
+                lambda: {"fault": "no_card" if self._devices.backend.has_driver() else None}
+            )
+        self._value, self.stage = self._value | own, FINAL
         self.is_final.set()
 
-    def _sight(self, error: str | None) -> Record:
+    def _sight(self, own: Record, failure: Record) -> Record:
         seen = [found for _, found in sorted(self._devices.described.copy().items())]
-        sight = {"visible": [found.to_dict() for found in seen], "visible_error": error}
         kernels = _try(lambda: {"lacks_kernels": self._devices.backend.lacking_kernels(seen)})
-        return sight | {"lacks_kernels": kernels.get("lacks_kernels", [])}
+        return {
+            "visible": [found.to_dict() for found in seen],
+            "visible_error": failure.get("error"),
+            "fault": own["fault"] or failure.get("fault"),
+            "lacks_kernels": kernels.get("lacks_kernels", []),
+        }
 
     def _own(self, device: object, is_alone: bool) -> Record:
         """Only this thread knows its current device. What is apt to hang runs in another."""
         remembered, index = _resolve.locate(0 if device is BY_LOCAL_RANK else device)
         devices = self._devices = _resolve.Devices(remembered.type)  # It remembers nothing yet.
         backend, seconds = devices.backend, self._deadline.until_cutoff()
+        self._value["device_type"] = backend.type
         call_in_time(lambda: backend.start_driver(max(seconds, 0) + 1), seconds)
         if index is None:
             index = devices.current_index()
@@ -99,38 +114,53 @@ class OwnRecord:
                 own = local_rank if is_known else 0  # The judge deals the visible devices anew.
                 if count is None and not is_known:
                     raise backend.unsupported("cannot count its devices, and LOCAL_RANK is not set")
-            found = {"status": "ok", "error": None, "device": self._describe(own)}
+            found = {"status": "ok", "error": None, "fault": None, "device": self._describe(own)}
             return found | {"device_known": is_known, "driver_version": backend.driver_version(own)}
 
-        return self._ask(describe, self._deadline.until_cutoff(), may_wait=True)
+        return self._ask(describe)
 
     def _describe_all(self) -> None:
-        steps = (functools.partial(self._describe, index) for index in range(self._count))
-        if errors := [failure["error"] for failure in map(_try, steps) if "error" in failure]:
-            raise RuntimeError(errors[0])
+        """Raises the first error, once every device has been asked."""
+        errors = []
+        for index in range(self._count):
+            try:
+                self._describe(index)
+            except Exception as error:
+                if is_from_a_signal(error):
+                    raise
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def _describe(self, index: int) -> Record:
         return self._devices.describe(index).to_dict()
 
-    def _ask(self, question: Callable[[], _Result], seconds: float, may_wait: bool) -> _Result:
-        """Ask in another thread. With `may_wait`, a plug-in that fails there is asked here too."""
+    def _ask(self, question: Callable[[], _Result]) -> _Result:
+        """Ask in another thread. A plug-in that fails there is asked here too."""
         try:
-            return call_in_time(question, seconds)
+            return call_in_time(question, self._deadline.until_cutoff())
         except Exception as error:
-            is_over = not may_wait or isinstance(error, TimeoutError) or is_from_a_signal(error)
+            is_over = isinstance(error, TimeoutError) or is_from_a_signal(error)
             if is_over or not self._devices.backend.may_need_its_own_thread():
                 raise
         return question()
 
 
 def _try(step: Callable[[], Record | None]) -> Record:
-    """What a step adds to the record, or how it failed."""
+    """What a step adds to the record, or how it failed. A `fault` is one of the hardware's."""
     try:
         return step() or {}
     except Exception as error:
         if is_from_a_signal(error):
             raise
-        if not isinstance(error, NoAcceleratorError):
-            return {"error": shorten(f"{type(error).__name__}: {error}", 500)}
-        status = "failed" if isinstance(error, DriverError) else "no_accelerator"
-        return {"status": status, "error": shorten(error, 500)}
+        is_absent = isinstance(error, NoAcceleratorError) and not isinstance(error, DriverError)
+        kind = "" if isinstance(error, NoAcceleratorError) else f"{type(error).__name__}: "
+        callers = ValueError, TypeError, UnsupportedBackendError
+        fault = (
+            None if is_absent or isinstance(error, callers) or "forked" in str(error) else "error"
+        )
+        return {
+            "status": "no_accelerator" if is_absent else "failed",
+            "error": shorten(f"{kind}{error}", 500),
+            "fault": "hang" if isinstance(error, TimeoutError) else fault,
+        }

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._properties import fits
-from .._text import shorten
-from .._torch_private import default_store
+from ..._properties import fits
+from ..._text import shorten
+from ..._torch_private import default_store
 from . import launchers
 from .deadline import Deadline
 
-# Set in a store that rank 0 has opened for the audit alone.
+# Set in a store that a rank has opened for the audit alone.
 _WILL_CLOSE = "torch_accel_ext/audit/will_close"
 # Below torchrun's 29500, Kubernetes' node ports and the ports that Linux hands out.
 _PORTS = range(12000, 29000)
@@ -41,10 +41,16 @@ class Job:
     id: str | None = None  # Keeps this job's keys apart from another's on the same store.
     address: tuple[str, int] | None = None
     is_agent_store: bool = False  # The address is that of torchrun's store.
+    is_hosted_by_first_task: bool = False  # Of Slurm's first node, where rank 0 need not be.
 
     @property
-    def is_hosted_by_rank_0(self) -> bool:
+    def is_hosted_by_a_rank(self) -> bool:
         return self.address is not None and not self.is_agent_store
+
+    @property
+    def is_host(self) -> bool:
+        is_first = launchers.is_first_task() if self.is_hosted_by_first_task else self.rank == 0
+        return self.is_hosted_by_a_rank and is_first
 
     @property
     def hint(self) -> str:
@@ -52,14 +58,14 @@ class Job:
         return _INHERITED * bool(self.rank == 0 and self.place and self.place.launcher == "slurm")
 
     def connect(self, deadline: Deadline) -> dist.Store:
-        """A store that rank 0 opens here closes with its last reference.
+        """A store that a rank opens here closes with its last reference.
 
         It must not stay: a process group would share it, and leave keys there that break the next.
         """
         if self.store is not None:
             return self.store
         assert self.address is not None
-        is_host = self.is_hosted_by_rank_0 and self.rank == 0
+        is_host = self.is_host
         # TCPStore's own retries overshoot their timeout and fill stderr, so try the port first.
         while refusal := _try_connect(self.address, deadline):
             if is_host and not isinstance(refusal, socket.gaierror):
@@ -78,7 +84,7 @@ class Job:
         except RuntimeError:
             if refusal or not is_host:
                 raise
-            # The port is another job's audit's, or that of a process which claims rank 0 too.
+            # The port is another job's audit's, or that of a process which claims this place too.
             store = dist.TCPStore(*self.address, **options)
         if refusal:
             store.set(f"{_WILL_CLOSE}/{self.id!a}", ".")
@@ -90,7 +96,7 @@ class Job:
 
         Otherwise an init_process_group right after the audit could still connect to it.
         """
-        is_guest = self.is_hosted_by_rank_0 and self.rank != 0
+        is_guest = self.is_hosted_by_a_rank and not self.is_host
         if self.address and is_guest and store.check([f"{_WILL_CLOSE}/{self.id!a}"]):
             with socket.create_connection(self.address, max(deadline.left(), 0.01)) as watch:
                 yield
@@ -106,8 +112,10 @@ class Job:
             if isinstance(error, socket.gaierror | UnicodeError):
                 return f"the store's host {host!r} has no address here: {cause}. Set MASTER_ADDR."
             name += f" at [{host}]:{port}" if ":" in host else f" at {host}:{port}"
-        if self.is_hosted_by_rank_0:
-            name += ", which rank 0 hosts,"
+        if self.is_hosted_by_a_rank:
+            name += (
+                f", which {'its first task' if self.is_hosted_by_first_task else 'rank 0'} hosts,"
+            )
             cause += ". This rank may be late. If another program has that port, set MASTER_PORT"
         return f"{name} could not be reached: {cause}.{self.hint}"
 
@@ -167,7 +175,13 @@ def locate(store: Any = None, rank: int | None = None, world_size: int | None = 
         job_id = None
     if store is None:
         is_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        return Job(rank, world_size, place, None, job_id, _address(place), is_agent_store)
+        address = _address(place)
+        is_slurms = bool(place and place.launcher == "slurm" and place.first_host)
+        is_slurms &= (
+            not os.environ.get("MASTER_ADDR", "").strip()
+            or address[0] in launchers.step_nodes()[:1]
+        )
+        return Job(rank, world_size, place, None, job_id, address, is_agent_store, is_slurms)
     if lacking := _lacking_methods(store):
         raise TypeError(f"the audit cannot use this {lacking}: pass a TCPStore or a FileStore")
     # A program that has formed its own group may have done so across launches.

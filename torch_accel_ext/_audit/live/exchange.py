@@ -3,7 +3,7 @@
 The store holds numbered rounds. A rank stores its record, draws a ticket in the open round, adds
 its claim to that round's list, and waits for the round's outcome. That is set only once:
 
-LEAD       Rank 0 has come. All enter the next round, and rank 0 judges when it has all records.
+LEAD       Rank 0 has come, or has heard from every rank. All enter the next round.
 LAST_CALL  A rank's time is up. All enter the next round, and rank 0 judges those who are there.
            If rank 0 does not, the holder of the first ticket does.
 a verdict  The result, for everyone in the round.
@@ -11,6 +11,9 @@ a verdict  The result, for everyone in the round.
 Nobody enters a round before the previous one has its outcome. So a rank that saw round n open
 knows that every claim in round n + 1 was made after its own call began. Only such a round is
 judged, and only the records that its claims vouch for. So nothing from before a restart counts.
+
+Short of a last call, rank 0 judges only a round in which all were ready at once. A rank that has
+died while it waited for the others does not enter that round, and so is missing.
 
 A process can enter a round while its verdict is being reached, and is then not counted. But the
 round then has more tickets than the job has ranks, and whoever holds the last one can tell.
@@ -21,7 +24,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch.distributed as dist
@@ -48,11 +51,11 @@ class Claim(NamedTuple):
 
 
 # Gets a claim for each process and a record for each rank, and returns the verdict.
-Judge: TypeAlias = Callable[[list[Claim], dict[int, bytes]], bytes]
+Judge: TypeAlias = Callable[[list[Claim], Iterator[tuple[int, bytes]]], bytes]
 
 
 def key(job_id: str | None, *parts: object) -> str:
-    return "/".join(map(str, ("torch_accel_ext/audit/v2", ascii(job_id), *parts)))
+    return "/".join(map(str, ("torch_accel_ext/audit/v3", ascii(job_id), *parts)))
 
 
 class Exchange:
@@ -95,7 +98,7 @@ class Exchange:
         return self._read(key(self._job.id, self._latest, "outcome")) if self._latest else b""
 
     def leave(self, wait_for_report: bool, wait_for_readers: bool) -> None:
-        """A rank's exit may make the launcher kill the judge, and rank 0's may close the store."""
+        """A rank's exit may make the launcher kill the judge, and the host's end the store."""
         if self.has_judged:
             self._store.set(key(self._job.id, "latest"), str(self._round))
             self._store.set(self._key("reported"), ".")
@@ -112,7 +115,7 @@ class Exchange:
 
     def _claim(self) -> None:
         job, own = self._job, self._own
-        if self._sent_stage != own.stage:
+        if self._sent_stage != FINAL:
             self._sent_stage = own.stage
             self._store.set(key(job.id, "record", job.rank), json.dumps(own.value))
         who = job.rank, job.world_size, str(own.value["host"])
@@ -122,39 +125,43 @@ class Exchange:
         return self._await_outcome(self._deadline.until_cutoff()) or self._propose(LAST_CALL)
 
     def _lead(self, judge: Judge, is_last: bool) -> bytes:
-        """Gather the claims and records, and judge them, unless the round ends first."""
-        size, closing, offset = self._job.world_size, self._deadline.closing, 0
-        # Even with all records in, a second process with one rank may be waiting in the previous
+        """Gather the claims. Then judge, or call another round, unless this one ends first."""
+        size, deadline, offset = self._job.world_size, self._deadline, 0
+        # Even with all ranks in, a second process with one rank may be waiting in the previous
         # round. Those who wait there get a moment to follow, but no more: some may be dead.
-        waiting, moment = self._tickets(back=1), max(0.25, min(2 * self._interval, closing / 4))
+        waiting = self._tickets(back=1)
+        moment = min(max(1 / 3, 3 * self._interval), deadline.closing / 3)
         earliest = time.monotonic() + moment * (self._job.rank == 0)
         claims: dict[int, Claim] = {}
-        records: dict[int, bytes] = {}
+        were_ready = True
         while not (outcome := self._read(self._key("outcome"))):
             is_due = time.monotonic() >= earliest
-            is_over = is_due and (is_last or self._deadline.until_cutoff() <= 0)
             text = self._read(self._key("claims"))
             new = [Claim(*fields) for fields in json.loads(b"[%s]" % text[offset:-1])]
             offset = len(text)
             # Only rank 0 knows the rules. Where another rank judges, rank 0 counts as missing.
             claims.update((c.ticket, c) for c in new if c.rank != 0 or self._job.rank == 0)
-            self._fetch([c.rank for c in new if c.ticket in claims and c.rank < size], records)
-            is_complete = len(records) == size and all(c.stage == FINAL for c in claims.values())
-            if is_over or (
-                is_complete and (is_due or sum(c.has_waited for c in claims.values()) >= waiting)
-            ):
-                outcome = self._propose(verdict := judge([*claims.values()], records))
+            were_ready &= all(claim.has_waited and claim.stage == FINAL for claim in new)
+            ranks = sorted({claim.rank for claim in claims.values() if claim.rank < size})
+            is_complete = len(ranks) == size and all(c.stage == FINAL for c in claims.values())
+            is_due |= is_complete and sum(c.has_waited for c in claims.values()) >= waiting
+            is_late = deadline.until_cutoff() <= 0
+            if is_due and (is_complete or is_last or is_late):
+                # A launcher that has stopped this rank stops the others, which cannot come again.
+                if not (is_last or (were_ready if is_complete else deadline.is_cut_short)):
+                    return self._propose(LAST_CALL if is_late else LEAD)
+                outcome = self._propose(verdict := judge([*claims.values()], self._fetch(ranks)))
                 self.has_judged = outcome == verdict
                 break
-            self._pause(min(self._interval / 4, closing / 16))
+            self._pause(min(self._interval / 4, moment / 4))
         return outcome
 
-    def _fetch(self, ranks: list[int], records: dict[int, bytes]) -> None:
+    def _fetch(self, ranks: list[int]) -> Iterator[tuple[int, bytes]]:
         stem = key(self._job.id, "record")
         for start in range(0, len(ranks), _BATCH):
             batch = ranks[start : start + _BATCH]
             values = self._store.multi_get([f"{stem}/{rank}" for rank in batch])
-            records.update(zip(batch, values, strict=True))
+            yield from zip(batch, values, strict=True)
 
     def _await_outcome(self, seconds: float) -> bytes:
         until = time.monotonic() + seconds

@@ -4,15 +4,15 @@ import dataclasses
 import re
 from typing import Any
 
-from .._properties import fits
+from ..._properties import fits
 
 
 @dataclasses.dataclass
 class Rules:
-    require_name: Any
-    allow_shared: bool
-    strict: bool
-    devices_per_host: int | None
+    require_name: Any = None
+    allow_shared: bool = False
+    strict: bool = False
+    devices_per_host: int | None = None
 
     def __post_init__(self) -> None:
         if (name := self.require_name) is not None:
@@ -28,8 +28,8 @@ class Rules:
         if (count := self.devices_per_host) is not None:
             if not fits(count, int):
                 raise TypeError(f"devices_per_host must be an int, not {count!r}")
-            if count < 1:
-                raise ValueError(f"devices_per_host must be at least 1, not {count}")
+            if count < 0:
+                raise ValueError(f"devices_per_host must be at least 0, not {count}")
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"require_name": self.require_name and self.require_name.pattern}

@@ -22,7 +22,7 @@ class Deadline:
     def __init__(self, timeout: float) -> None:
         self.cutoff = time.monotonic() + 0.9 * timeout
         self.closing = max(0.1 * timeout, 1.0)
-        self.timeout, self.is_cut_short = timeout, False
+        self.half_time, self.is_cut_short = time.monotonic() + timeout / 2, False
 
     def until_cutoff(self) -> float:
         return self.cutoff - time.monotonic()

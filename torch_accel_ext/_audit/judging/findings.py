@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from .._text import shorten
-from . import identity
-from .exchange import Claim
-from .identity import MOST_OF_A_KIND
-from .ranges import host_list, phrase
-from .report import Finding
-from .schema import Record
+from ..._text import shorten
+from .. import identity
+from ..identity import MOST_OF_A_KIND
+from ..ranges import host_list, phrase
+from ..report import Finding
+from ..schema import Record
+from .evidence import Process
 
 Severity: TypeAlias = Literal["error", "warning"]
 _MOST_ADDRESSES = 3
@@ -46,9 +46,9 @@ def mixed(
         yield one(kind, "warning", records, f"{odd}{more}, against {rest}: {advice}.")
 
 
-def of_claims(kind: str, claims: list[Claim], text: str) -> Iterator[Finding]:
-    if claims:
-        ranks, hosts = tuple(sorted({c.rank for c in claims})), unique(c.host for c in claims)
+def of_processes(kind: str, some: list[Process], text: str) -> Iterator[Finding]:
+    if some:
+        ranks, hosts = tuple(sorted({p.rank for p in some})), unique(p.host for p in some)
         yield Finding(kind, "error", ranks, text.format(place(ranks, hosts)), hosts)
 
 

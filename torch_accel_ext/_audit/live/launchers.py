@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .ranges import expand
+from ..ranges import expand
 
 
 class _Launcher(NamedTuple):
@@ -38,10 +38,19 @@ _LAUNCHERS = (
     _Launcher("mpich", *_PMI, ""),
     _Launcher("slurm", *_SRUN, "SLURM_JOB_ID SLURM_STEP_ID"),
 )
-# How launchers, listed or not, name a rank and a size. Not every *_RANK is that of a process.
-_SCOPE = r"(.*_)?(WORLD|LOCAL|GLOBAL|NODE|TASK|JOB|NAMESPACE|MPI|MPIRUN|PMIX?|HOROVOD)_?"
-_RANK = re.compile(rf"({_SCOPE}|GROUP_)?RANK|.*RANK_?ID|.*PROC_?ID|ALPS_APP_PE|PMI_ID")
-_SIZE = re.compile(rf"({_SCOPE}|RANK_)SIZE|.*(N|NUM_)RANKS|MPIRUN_NPROCS")
+# More variables that hold a rank, each with one that holds a size. They show that a job is larger.
+_SIGNS = {
+    **{launcher.rank: launcher.size for launcher in _LAUNCHERS},
+    **dict.fromkeys(["LOCAL_RANK", "GROUP_RANK"], "WORLD_SIZE LOCAL_WORLD_SIZE"),
+    **dict.fromkeys(["NODE_RANK", "SKYPILOT_NODE_RANK", "PMI_ID"], ""),
+    "FLUX_TASK_RANK": "FLUX_JOB_SIZE",
+    "HOROVOD_RANK": "HOROVOD_SIZE",
+    "MPIRUN_RANK": "MPIRUN_NPROCS",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
+    "RANK_ID": "RANK_SIZE",
+    "PMIX_RANK": "",
+    "ALPS_APP_PE": "",
+}
 # These launchers may tell no size, so even their rank 0 cannot know that it is alone.
 _RANKS_WITHOUT_SIZE = "PALS_RANKID", "PMIX_RANK", "ALPS_APP_PE"
 
@@ -54,15 +63,14 @@ class Place(NamedTuple):
     size: int
     local_rank: int | None
     job_id: str | None
-    first_host: str | None  # Where rank 0 runs.
+    first_host: str | None  # Where the store is opened.
     is_id_a_guess: bool  # A wrapper may hide the launcher, and ranks then guess differently.
 
     def as_rank(self, rank: int, size: int) -> "Place":
         """A program may deal the ranks anew, or form a group that is not this launch."""
         if size != self.size:
             return self._replace(size=0, first_host=None)
-        is_known = rank == self.rank or self.first_host == "127.0.0.1"
-        return self._replace(rank=rank, first_host=self.first_host if is_known else None)
+        return self._replace(rank=rank)
 
 
 def _text(variables: str) -> str:
@@ -120,26 +128,18 @@ def sign_of_other_ranks(place: Place | None) -> str | None:
     """A variable which says that this process is not alone, unless torchrun itself says it is."""
     if place and "TORCHELASTIC_RUN_ID" in os.environ:
         return None
-    # An outer Slurm step is no sign, and nor is an adapter's rank.
-    numbers = {
-        name: value
-        for name in sorted(os.environ)
-        if (value := _index(name)) is not None
-        if not (place and name.startswith("SLURM_")) and "LORA" not in name
-    }
-    # A size counts beside a rank. A batch script often exports one for the steps that it starts.
-    has_rank = any(_RANK.fullmatch(name) and not re.match("SLURM_|NODE_", name) for name in numbers)
-    is_batch_shell = not place and "SLURM_JOB_ID" in os.environ
-    for name, value in numbers.items():
-        is_size = (
-            (has_rank and _SIZE.fullmatch(name))
-            or (name == "WORLD_SIZE" and not is_batch_shell)
-            or (name.endswith("_SIZE") and f"{name[:-5]}_RANK" in numbers)
-        )
-        is_in_doubt = not place and name in _RANKS_WITHOUT_SIZE
-        if (value > 0 and _RANK.fullmatch(name)) or (value > 1 and is_size) or is_in_doubt:
-            return f"{name}={value}"
-    return None
+    for rank, sizes in _SIGNS.items():
+        value = _index(rank)
+        if value is None or (place and rank.startswith("SLURM_")):  # An outer step is no sign.
+            continue
+        if value or (not place and rank in _RANKS_WITHOUT_SIZE):
+            return f"{rank}={value}"
+        if size := next((name for name in sizes.split() if (_index(name) or 0) > 1), None):
+            return f"{size}={_index(size)}"
+    # A batch script often exports a size for the steps that it starts.
+    if (_index("WORLD_SIZE") or 0) > 1 and (place or "SLURM_JOB_ID" not in os.environ):
+        return f"WORLD_SIZE={_index('WORLD_SIZE')}"
+    return f"SM_HOSTS={_text('SM_HOSTS')}" if "," in _text("SM_HOSTS") else None  # SageMaker's.
 
 
 def _read(launcher: _Launcher) -> Place | None:
@@ -150,7 +150,7 @@ def _read(launcher: _Launcher) -> Place | None:
     if (size := number(launcher.size + " WORLD_SIZE" * borrows)) is None:
         return None
     job_id = ".".join(filter(None, map(os.environ.get, launcher.job_id.split()))) or None
-    nodes = expand(_text("SLURM_STEP_NODELIST")) if launcher.name == "slurm" else []
+    nodes = step_nodes() if launcher.name == "slurm" else []
     first_host = next(iter(nodes), None)
     is_id_a_guess = job_id is None
     if len(nodes) == 1 or _index(launcher.local_size) == size:
@@ -169,13 +169,23 @@ def _starter(variable: str) -> int:
     return pid
 
 
-def planned_hosts(place: Place | None) -> list[str]:
-    """The host of each rank, where the launcher tells it. It names hosts that never answer."""
-    layout = os.environ.get("SLURM_DISTRIBUTION", "block")
-    if place is None or place.launcher != "slurm" or not layout.startswith("block"):
-        return []
+def step_nodes() -> list[str]:
+    return expand(_text("SLURM_STEP_NODELIST"))
+
+
+def is_first_task() -> bool:
+    """Whether this is task 0 of the step's first node. Slurm may have given it any rank."""
+    nodes, name = step_nodes(), _text("SLURMD_NODENAME")
+    is_first_node = len(nodes) == 1 or (name == nodes[0] if name else not _index("SLURM_NODEID"))
+    return is_first_node and not _index("SLURM_LOCALID")
+
+
+def tasks_per_node(place: Place | None) -> dict[str, int]:
+    """Where the counts do not fit, as in a heterogeneous step, each node has at least one."""
+    if place is None or place.launcher != "slurm" or not place.size:
+        return {}
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, times in runs for _ in range(int(times or 1))]
-    nodes = expand(_text("SLURM_STEP_NODELIST"))
-    hosts = [node for node, count in zip(nodes, counts, strict=False) for _ in range(count)]
-    return hosts if len(hosts) == place.size else []
+    if len(counts) != len(nodes := step_nodes()) or sum(counts) != place.size:
+        return dict.fromkeys(nodes, 1)
+    return dict(zip(nodes, counts, strict=True))

@@ -1,0 +1,41 @@
+"""The nodes whose own hardware shows a fault. Silence is no such evidence, and nor is a model."""
+
+import collections
+from collections.abc import Iterator
+
+from ..._text import shorten
+from .. import identity
+from ..hosts import Host
+from ..schema import Record
+from . import masks
+
+
+def find(hosts: list[Host], wanted: int) -> dict[str, str]:
+    """Each node with its reason. A name that several machines have is left out."""
+    working = [host for host in hosts if host.cards and all(map(_works, host.records))]
+    builds = {identity.build(record) for host in working for record in host.records}
+    models = {card["name"] for host in hosts if len(host.cards) >= wanted for card in host.cards}
+
+    def reasons(host: Host) -> Iterator[str]:
+        for record in host.records:
+            has_peer = identity.build(record) in builds  # Or the fault may be the job's.
+            if record["fault"] == "hang" and has_peer:
+                yield "its driver hung"
+            elif record["fault"] == "error" and has_peer:
+                yield f"it failed with {shorten(record['visible_error'] or record['error'], 100)}"
+            elif few := masks.lost(record):
+                if record["visible"] or record["fault"] == "no_card":
+                    yield f"it has {few}"
+                elif has_peer:
+                    yield "it has no driver"
+        is_short = len(host.cards) < wanted and any(card["name"] in models for card in host.cards)
+        if is_short and any(masks.would_see(record, wanted) for record in host.records):
+            yield f"it has {len(host.cards)} of {wanted} devices, and a host with its model has all"
+
+    machines = collections.Counter(host.name for host in hosts)
+    found = ((host.name, next(reasons(host), "")) for host in hosts if machines[host.name] == 1)
+    return {name: reason for name, reason in sorted(found) if reason}
+
+
+def _works(record: Record) -> bool:
+    return record["status"] == "ok" and not record["visible_error"]

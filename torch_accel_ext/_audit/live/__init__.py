@@ -1,0 +1,1 @@
+"""One rank's part in an audit of a running job. `call.audit` is the way in."""
