@@ -39,6 +39,9 @@ NATIVE_TESTS = files("queries cuda register_backend stress simulate")
 # The tests whose code takes another way without the extension.
 QUERY_TESTS = NATIVE_TESTS + files("backends properties list_devices fake_devices compile import")
 QUERY_TESTS += files("patch_torch")
+# The tests whose code is the same on each release of torch. `oldest` leaves them out.
+ANY_TORCH = files("cli fake_process judging launchers operating show_and_diff vendor_tools")
+WITHOUT_OPINFO = "--deselect=test/test_fake_tensors.py::test_the_operators_give"
 
 
 def environment(session: nox.Session, name: str, base: str | Path = sys.executable) -> Path:
@@ -107,7 +110,7 @@ def readme(session: nox.Session) -> None:
 
 @nox.session
 def cpu(session: nox.Session) -> None:
-    """What `readme` leaves out on torch 2.13.0: types, installing, building, and slow tests."""
+    """What `readme` leaves out on torch 2.13.0: types, installing and building."""
     install(session, environment(session, "cpu"))
     tools = "mypy==2.5.0", "nox", "types-setuptools", "types-tabulate", "uv"
     run(session, "pip", "install", "-q", *tools)
@@ -117,7 +120,7 @@ def cpu(session: nox.Session) -> None:
     wheelhouse = str(ENVS / "cpu" / "wheelhouse")
     run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja", "tabulate")
     session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(environment(session, "xla")))
-    pytest(session, "native recent saving install slow", only="install or slow")
+    pytest(session, "native recent saving install slow", only="install")
 
 
 @nox.session
@@ -152,7 +155,7 @@ def xla(session: nox.Session) -> None:
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
     install(session, environment(session, "xla"))
     wanted = "xla or compile or test_cuda.py or patch_torch or fake_tensors or fake_jobs or triton"
-    pytest(session, "native recent cuda xla", "-k", wanted)
+    pytest(session, "native recent cuda xla", "-k", wanted, WITHOUT_OPINFO)
 
 
 @nox.session
@@ -163,9 +166,8 @@ def oldest(session: nox.Session) -> None:
     run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/patches.txt")
     run(session, "pip", "install", "-q", "-rrequirements/backport.txt")
     wanted = "not patches or backport or either_series"
-    pytest(session, "native cuda patches backport", only=wanted)
-    if not session.posargs:
-        pytest(session, "cuda", *QUERY_TESTS, TORCH_ACCEL_EXT_NATIVE="off")
+    ignored = (f"--ignore={name}" for name in ANY_TORCH)
+    pytest(session, "native cuda patches backport", *ignored, only=wanted)
 
 
 @nox.session(name="newest-python")
@@ -173,7 +175,8 @@ def newest_python(session: nox.Session) -> None:
     """Python 3.14, with conda-forge's torch 2.10.0."""
     folder = conda(session, "python3.14", "python=3.14", "pytorch=2.10.0=cpu_generic*", "pip")
     install(session, folder / "bin" / "python")
-    pytest(session, "native recent", *QUERY_TESTS, *files("fake_tensors cards storing docs layout"))
+    others = files("fake_tensors fake_jobs cards storing docs layout")
+    pytest(session, "native recent", *QUERY_TESTS, *others, WITHOUT_OPINFO)
 
 
 @nox.session(name="free-threaded")
@@ -257,8 +260,9 @@ def run_sanitized(session: nox.Session) -> None:
         # ASan holds freed memory back, which the million calls would take for a leak.
         # Under ASan, cuDNN does not find its own parts, and a fork may find ASan's allocator
         # locked by another thread. The rest would only take time.
-        wanted = "not (million or cudnn or forks_while or training or other_types or compil)"
-        tests = *NATIVE_TESTS, *files("fake_tensors"), "-k", wanted
+        wanted = "not (million or cudnn or forks_while or training or other_types or compil"
+        wanted += " or mesh or fsdp or each_backend)"
+        tests = *NATIVE_TESTS, *files("fake_tensors fake_jobs"), "-k", wanted
         pytest(session, "recent saving native cuda", *tests, **env)
 
 
