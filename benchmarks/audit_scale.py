@@ -25,7 +25,6 @@ from tabulate import tabulate
 
 import torch_accel_ext as accel
 from torch_accel_ext._audit.live.exchange import Claim, key
-from torch_accel_ext._audit.live.record import FINAL
 from torch_accel_ext._cli import main as command_line
 
 SIZES = (1_000, 10_000, 30_000, 100_000)
@@ -65,7 +64,7 @@ def enter_ranks(store: dist.Store, own: dict[str, Any], size: int) -> None:
             )
         record = {**own, **host, "rank": rank, "device": visible[rank % 8], "visible": visible}
         store.set(key(None, "record", rank), json.dumps(record))
-        claims.append(json.dumps(Claim(rank, rank, size, record["host"], True, FINAL)) + ",")
+        claims.append(json.dumps(Claim(rank, rank, size, record["host"], True, True)) + ",")
     store.set(key(None, 1, "claims"), "".join(claims))
     store.set(key(None, 1, "read"), "," * (size - 1))
     store.add(key(None, 1, "tickets"), size - 1)  # It returns once the server has all of the above.

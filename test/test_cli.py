@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import socket
+import subprocess
 import sys
 
 import pytest
@@ -157,6 +159,13 @@ def test_output_to_a_dash_and_to_a_pipe(tmp_path):
     result = shell("audit --timeout 1 --output p", tmp_path, status=1, timeout=30)
     assert result.stdout.startswith("Hardware audit of 1 rank: ok")
     assert "cannot write p: nothing reads it" in result.stderr
+
+
+def test_output_to_a_socket_as_under_systemd():
+    ours, theirs = socket.socketpair()
+    command = python(), "-m", "torch_accel_ext", "audit", CPU, "--output", "/dev/stdout"
+    subprocess.run(command, stdout=theirs, check=True)
+    assert b'"schema_version": 1' in ours.recv(2**16)
 
 
 def test_the_option_that_deepspeed_adds():

@@ -59,6 +59,11 @@ def given(count, mask=None, ids=None, **masks):
         (given(1, ids="", NVIDIA="GPU-1,GPU-2"), "1 of 2 granted devices"),
         (given(0, ids="", NVIDIA="GPU-1,GPU-2"), "0 of 2 granted devices"),
         (given(1, "0,1", "", NVIDIA="4,5,6"), "1 of 2 granted devices"),
+        (
+            given(1, ids="0,1", ZE_AFFINITY_MASK="0,1", ONEAPI_DEVICE_SELECTOR="level_zero:gpu")
+            | {"runtime_version": "xpu 2025"},
+            "1 of 2 granted devices",
+        ),
         (given(7, EIGHT, NVIDIA="all", ROCR=""), "7 of 8 granted devices"),
     ],
 )
@@ -100,10 +105,10 @@ def test_a_sound_job_that_looks_odd(node):
 @pytest.mark.parametrize(
     ("nodes", "rules", "kinds", "suspects"),
     [
-        ([{}, BAD_CARD], {}, ["query_failed"], "it failed with CUDA error 999"),
-        ([{}, DEAD], COUNT, ["query_failed"], "it failed with CUDA error 999"),
+        ([{}, BAD_CARD], {}, ["query_failed"], "its driver or a card failed: CUDA error 999"),
+        ([{}, DEAD], COUNT, ["query_failed"], "its driver or a card failed: CUDA error 999"),
         ([{}, DEAD | {"fault": "hang"}], COUNT, ["query_failed"], "its driver hung"),
-        ([{}, NO_DRIVER], {}, ["missing_device"], "it has no driver"),
+        ([{}, NO_DRIVER], {}, ["missing_device"], "it has 0 of 8 granted devices"),
         ([NO_GRANT, NO_GRANT | {"count": 7}], COUNT, ["missing_device"], "it has 7 of 8 devices"),
         ([{"name": "H200"}, {"count": 7}], COUNT, ["missing_device", "mixed_hardware"], "it has 7"),
         # No other host shows that this torch can work.
@@ -151,6 +156,25 @@ def test_a_late_rank_neither_is_suspect_nor_hides_a_lost_card():
     assert report.suspect_nodes == ("gpu1",)
 
 
+def test_ranks_with_a_mask_each_are_counted_together():
+    def rank(host, index):
+        own = given(int((host, index) != (1, 1)), str(index), "") | {"host": host}
+        seen = [as_json(card(8 * host + index + 1))][: own["count"]]
+        return own | {"visible": seen, "device": next(iter(seen), None)}
+
+    report = report_on(*(rank(host, i) for host in (0, 1) for i in (0, 1)), devices_per_host=2)
+    assert ([f.kind for f in report.findings], report.suspect_nodes) == (
+        ["missing_device"],
+        ("gpu1",),
+    )
+
+
+def test_a_second_mig_instance_that_cannot_be_selected_is_not_lost():
+    failed = {"index": 1, "status": "failed", "error": "ValueError: index 1 is out of range"}
+    report = report_on(given(1, "MIG-1,MIG-2", "0,1") | failed)
+    assert ([f.kind for f in report.findings], report.suspect_nodes) == (["query_failed"], ())
+
+
 def test_no_accelerator_is_an_error_under_a_build_that_has_one():
     empty = NO_DRIVER | {"grant": {}, "masks": {"NVIDIA_VISIBLE_DEVICES": "void"}}
     (finding,) = report_on(empty, empty, require_name="H100").findings
@@ -158,7 +182,8 @@ def test_no_accelerator_is_an_error_under_a_build_that_has_one():
         "no accelerator on ranks 0-1 (gpu[0-1]): there is no driver. "
         "If the job is meant for the CPU, ask for 0 devices per host."
     )
-    assert report_on(empty, NO_DRIVER, {}, devices_per_host=0).findings == []
+    report = report_on(empty, NO_DRIVER, {}, devices_per_host=0)
+    assert (report.findings, report.suspect_nodes) == ([], ())
     assert report_on(CPU_BUILD, require_name="H100").findings[0].kind == "unexpected_device"
 
 

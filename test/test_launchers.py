@@ -441,6 +441,19 @@ def test_a_job_that_is_cancelled_still_names_the_silent_node():
     assert document["suspect_nodes"] == []
 
 
+def test_a_late_rank_0_that_does_not_host_the_store_leaves_the_file_alone(tmp_path):
+    def rank(index):
+        own = {"SLURM_LOCALID": 1 - index, "SLURM_JOB_ID": job}
+        options = "--timeout=2", "--output", tmp_path / "a.json"
+        return cli(*ON_CPU[3:], *options, env=srun(index) | own, status=1)
+
+    job = free_port()
+    rank(1)
+    before = (tmp_path / "a.json").read_text()
+    assert [record["rank"] for record in json.loads(before)["records"]] == [1]
+    assert ("unchanged" in rank(0).stderr, (tmp_path / "a.json").read_text()) == (True, before)
+
+
 def test_a_program_that_spawns_its_own_ranks_inside_one_task():
     env = {**srun(0, 1), **job_variables(2)}
     code = "import torch_accel_ext as a; print(a.audit(device='cpu', rank={}).world_size)"

@@ -55,7 +55,7 @@ class Backend:
         return True
 
     def has_driver(self) -> bool:
-        """Whether this process can reach a driver. Called after it has found no device."""
+        """Whether a driver is known to answer this process. Called after it has found no device."""
         return True
 
     def start_driver(self, timeout: float) -> None:

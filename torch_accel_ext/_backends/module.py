@@ -71,6 +71,9 @@ class ModuleBackend(Backend):
     def why_empty(self) -> RuntimeError:
         return NoAcceleratorError(f"the {self.type!r} backend has no driver or no visible device")
 
+    def has_driver(self) -> bool:
+        return False  # A module counts no devices also where this user may not open them.
+
     def start(self) -> None:
         if _started_by.get(self.type) == os.getpid():
             return

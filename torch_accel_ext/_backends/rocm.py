@@ -30,9 +30,6 @@ class RocmBackend(TorchCudaBackend):
     def fits_this_build(cls) -> bool:
         return bool(torch.version.hip)
 
-    def has_driver(self) -> bool:
-        return Path("/dev/kfd").exists()
-
     def driver_version(self, index: int) -> str | None:
         return kernel_module_version("amdgpu")
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from pathlib import Path
 from typing import ClassVar
 from uuid import UUID
 
@@ -23,9 +22,6 @@ class XpuBackend(ModuleBackend):
         "l2_cache_size": "last_level_cache_size",
         "is_integrated": "is_integrated_gpu",
     }
-
-    def has_driver(self) -> bool:
-        return Path("/dev/dri").exists()
 
     def driver_version(self, index: int) -> str | None:
         return field(self.module.get_device_properties(index), "driver_version", str) or None

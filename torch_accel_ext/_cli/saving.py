@@ -9,9 +9,9 @@ from pathlib import Path
 
 
 def save(path: Path, text: str) -> None:
-    """Add to a log that this process has open, replace any other file, and write to a stream."""
+    """Add to what this process has open, replace any other file, and write to any other stream."""
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else "12"):
-        if path.is_file() and _writes_to(descriptor, path):
+        if _writes_to(descriptor, path):
             with open(descriptor, "a", encoding="utf-8", closefd=False) as log:
                 log.write(text)
             return

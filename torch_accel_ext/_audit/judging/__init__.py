@@ -21,12 +21,9 @@ def judge(
     """Each record comes with its rank, in their order. A `fault` takes the place of all checks."""
     evidence = Evidence(records, turnout, rules)
     findings = [fault] if fault else [f for check in CHECKS for f in check(evidence, rules)]
-    groups, by_host = (
-        identity.groups(evidence.records),
-        hosts.gather(evidence.records, evidence.hosts),
-    )
-    reasons = {} if fault else suspects.find(by_host, rules.devices_per_host or 0)
-    counts_cards = bool(rules.devices_per_host or evidence.lost)
+    groups = identity.groups(evidence.records)
+    by_host, wanted = hosts.gather(evidence.records, evidence.hosts), rules.devices_per_host or 0
+    reasons = {} if fault else suspects.find(by_host, evidence.lost, wanted)
     return AuditReport(
         turnout.world_size,
         sorted(findings, key=lambda finding: finding.severity != "error"),
@@ -37,5 +34,5 @@ def judge(
         rules=rules.to_dict(),
         suspect_nodes=tuple(reasons),
         suspect_reasons=reasons,
-        overview=summary.overview(groups, by_host, reasons, counts_cards),
+        overview=summary.overview(groups, by_host, reasons, bool(wanted or evidence.lost)),
     )

@@ -10,7 +10,6 @@ from ..identity import group
 from ..ranges import counted
 from ..report import Finding
 from ..schema import Record
-from . import masks
 from .evidence import Evidence
 from .findings import each, mixed, of_processes, one, place, unique, who
 from .rules import Rules
@@ -106,9 +105,7 @@ def _missing_devices(evidence: Evidence, rules: Rules) -> Iterator[Finding]:
     for host in evidence.short:
         count, advice = len(host["cards"]), ""
         lacking = sorted(usual.difference(card["pci_bus_id"] for card in host["cards"]))
-        if not any(masks.would_see(by_rank[rank], wanted) for rank in host["ranks"]):
-            advice = " Its ranks are not given more." * faults.keys().isdisjoint(host["ranks"])
-        elif 0 < len(lacking) <= len(usual) - count:  # Another design has other addresses.
+        if 0 < len(lacking) <= len(usual) - count:  # Another design has other addresses.
             shown = shorten(", ".join(lacking), 60)
             advice = f" None is at {shown}, where the other hosts have one."
         text = f"{count} of {counted(wanted, 'device')} per host"

@@ -10,6 +10,7 @@ from ..schema import Record
 
 _ONE_DEVICE = re.compile(r"[0-9]{1,9}([.:][0-9]+)?|(GPU|MIG)-.+")
 _NO_DEVICE = "", "-1", "none", "NoDevFiles"
+_ALL = re.compile(r"(level_zero|\*):(gpu|\*)")  # As ONEAPI_DEVICE_SELECTOR says it.
 _CONTAINER = "NVIDIA_VISIBLE_DEVICES"
 _Entries = frozenset[str]
 
@@ -31,7 +32,8 @@ def _lists(record: Record) -> dict[str, _Entries | None]:
     others = (kind for kind in BUILT_IN if kind.runtime not in ("cuda", *built_for.split()))
     idle = {name for kind in others if kind.runtime for name in kind.visibility_variables}
     masks = record["masks"].items()
-    return {name: _entries(str(mask)) for name, mask in masks if not (built_for and name in idle)}
+    found = {name: str(mask) for name, mask in masks if not (built_for and name in idle)}
+    return {name: _entries(mask) for name, mask in found.items() if not _ALL.fullmatch(mask)}
 
 
 def _allowed(record: Record, most: int = 0) -> int:
@@ -76,12 +78,15 @@ def lost(record: Record) -> str:
     if not (record["grant"] or _CONTAINER in record["masks"]) or not record["device_type"]:
         return ""
     # A process may see only one of the MIG instances that it was granted.
-    if not has_looked(record) or (record["device"] and identity.is_instance(record["device"])):
+    is_mig = record["device"] and identity.is_instance(record["device"])
+    if not has_looked(record) or is_mig or (record["visible"] and "MIG-" in str(record["masks"])):
         return ""
     seen, granted = len(record["visible"]), _allowed(record)
     return f"{seen} of {counted(granted, 'granted device')}" * (seen < granted)
 
 
-def would_see(record: Record, count: int) -> bool:
-    """Whether the rank would see this many cards, if its host had them."""
-    return has_looked(record) and _allowed(record, count) >= count
+def would_see(records: list[Record], count: int) -> bool:
+    """Whether a host's ranks would see this many cards between them, if it had them."""
+    first, names = records[0], set.intersection(*(set(record["masks"]) for record in records))
+    masks = {name: ",".join(str(record["masks"][name]) for record in records) for name in names}
+    return all(map(has_looked, records)) and _allowed(first | {"masks": masks}, count) >= count

@@ -10,7 +10,7 @@ from ..schema import Record
 from . import masks
 
 
-def find(hosts: list[Host], wanted: int) -> dict[str, str]:
+def find(hosts: list[Host], lost: dict[int, str], wanted: int) -> dict[str, str]:
     """Each node with its reason. A name that several machines have is left out."""
     working = [host for host in hosts if host.cards and all(map(_works, host.records))]
     builds = {identity.build(record) for host in working for record in host.records}
@@ -22,14 +22,14 @@ def find(hosts: list[Host], wanted: int) -> dict[str, str]:
             if record["fault"] == "hang" and has_peer:
                 yield "its driver hung"
             elif record["fault"] == "error" and has_peer:
-                yield f"it failed with {shorten(record['visible_error'] or record['error'], 100)}"
-            elif few := masks.lost(record):
-                if record["visible"] or record["fault"] == "no_card":
-                    yield f"it has {few}"
-                elif has_peer:
-                    yield "it has no driver"
+                error = shorten(record["visible_error"] or record["error"], 100)
+                yield f"its driver or a card failed: {error}"
+            elif record["rank"] in lost and (
+                has_peer or record["visible"] or record["fault"] == "no_card"
+            ):
+                yield f"it has {lost[record['rank']]}"
         is_short = len(host.cards) < wanted and any(card["name"] in models for card in host.cards)
-        if is_short and any(masks.would_see(record, wanted) for record in host.records):
+        if is_short and masks.would_see(host.records, wanted):
             yield f"it has {len(host.cards)} of {wanted} devices, and a host with its model has all"
 
     machines = collections.Counter(host.name for host in hosts)

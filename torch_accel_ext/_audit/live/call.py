@@ -119,11 +119,9 @@ class Call:
         verdict = exchange.agree(self._judge)
         report = self._judged if exchange.has_judged else decode(verdict)
         if report.ok and exchange.ticket > report.world_size:
-            message = (
-                f"more than {report.world_size} processes took part. Give each a rank of its own."
-            )
-            host = str(self.own.value["host"])
-            self._alone(Finding("inconsistent_job", "error", (job.rank,), message, (host,)))
+            message = f"more than {job.world_size} processes took part. Give each its own rank."
+            hosts = (str(self.own.value["host"]),)
+            self._alone(Finding("inconsistent_job", "error", (job.rank,), message, hosts))
         elif not exchange.has_judged:
             self._settle(report, "reader")
         else:
@@ -138,22 +136,19 @@ class Call:
                 wait_for_readers=job.is_host if job.is_hosted_by_a_rank else keeps_store,
             )
 
-    def _judge(self, claims: list[Claim], records: Iterable[tuple[int, bytes]]) -> bytes:
+    def _judge(self, claims: list[Claim], texts: Iterable[tuple[int, bytes]]) -> bytes:
         processes = [Process(claim.rank, claim.world_size, claim.host) for claim in claims]
-        self._judged = self._report_on(((rank, _parse(text)) for rank, text in records), processes)
+        self._judged = self._report_on(texts, processes, None)
         return encode(self._judged)
 
     def _report_on(
-        self,
-        records: Iterable[tuple[int, object]],
-        some: list[Process],
-        fault: Finding | None = None,
+        self, texts: Iterable[tuple[int, bytes]], processes: list[Process], fault: Finding | None
     ) -> AuditReport:
         job, place = self.job, self.job.place
         nodes = launchers.tasks_per_node(place)
-        turnout = Turnout(job.world_size, some, nodes, job.hint, self._judges_all)
+        turnout = Turnout(job.world_size, processes, nodes, job.hint, self._judges_all)
         return dataclasses.replace(
-            judge(records, turnout, self._rules, fault),
+            judge(((rank, _parse(text)) for rank, text in texts), turnout, self._rules, fault),
             created_at=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             launcher=place.launcher if place else None,
             job_id=launchers.job_name(place),
@@ -161,9 +156,11 @@ class Call:
 
     def _alone(self, fault: Finding | None = None) -> AuditReport:
         """The report of a lone process, or of a rank that has no verdict of the job's."""
-        own = [(0, _parse(json.dumps(self.own.value)))] if self.job.rank == 0 else []
-        report = self._report_on(own, [], fault)
-        return self._settle(report, "reporter" if self.job.rank == 0 else "outsider")
+        if self.job.rank != 0:
+            return self._settle(self._report_on([], [], fault), "outsider")
+        report = self._report_on([(0, json.dumps(self.own.value).encode())], [], fault)
+        # Where another rank hosts the store, the job may have had its verdict without rank 0.
+        return self._settle(report, "latecomer" if self.job.is_guest else "reporter")
 
     def _unreachable(self, trouble: str) -> Finding:
         """The other ranks may be healthy, so this names only the store's host, if that is known."""
@@ -185,7 +182,7 @@ class Call:
             return self._report
 
 
-def _parse(text: str | bytes) -> object:
+def _parse(text: bytes) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -193,6 +190,4 @@ def _parse(text: str | bytes) -> object:
 
 
 def _missing(report: AuditReport) -> tuple[int, ...]:
-    return next(
-        (finding.ranks for finding in report.findings if finding.kind == "missing_rank"), ()
-    )
+    return next((f.ranks for f in report.findings if f.kind == "missing_rank"), ())

@@ -31,7 +31,7 @@ import torch.distributed as dist
 
 from .deadline import Deadline
 from .job import Job
-from .record import FINAL, OwnRecord
+from .record import OwnRecord
 
 LEAD, LAST_CALL = b"lead", b"last call"
 _BATCH = 256  # One multi_get takes time quadratic in the number of keys.
@@ -47,7 +47,7 @@ class Claim(NamedTuple):
     world_size: int
     host: str
     has_waited: bool  # It was in the previous round.
-    stage: int  # Of its record. Until that is FINAL, it will claim again.
+    is_final: bool  # Until its record is, it will claim again.
 
 
 # Gets a claim for each process and a record for each rank, and returns the verdict.
@@ -68,7 +68,7 @@ class Exchange:
         size = job.world_size
         self._interval = max(size / _POLLS_PER_SECOND, min(size / 2000, 0.5), 0.01)
         self._round, self.ticket = 0, 0
-        self._has_waited, self._sent_stage = False, -1
+        self._has_waited = self._is_final = False
         self.has_judged = False  # Whether the verdict that stands is this rank's.
 
     def agree(self, judge: Judge) -> bytes:
@@ -115,11 +115,11 @@ class Exchange:
 
     def _claim(self) -> None:
         job, own = self._job, self._own
-        if self._sent_stage != FINAL:
-            self._sent_stage = own.stage
+        if not self._is_final:
+            self._is_final = own.is_final.is_set()
             self._store.set(key(job.id, "record", job.rank), json.dumps(own.value))
         who = job.rank, job.world_size, str(own.value["host"])
-        self._append("claims", Claim(self.ticket, *who, self._has_waited, self._sent_stage))
+        self._append("claims", Claim(self.ticket, *who, self._has_waited, self._is_final))
 
     def _follow(self) -> bytes:
         return self._await_outcome(self._deadline.until_cutoff()) or self._propose(LAST_CALL)
@@ -141,9 +141,10 @@ class Exchange:
             offset = len(text)
             # Only rank 0 knows the rules. Where another rank judges, rank 0 counts as missing.
             claims.update((c.ticket, c) for c in new if c.rank != 0 or self._job.rank == 0)
-            were_ready &= all(claim.has_waited and claim.stage == FINAL for claim in new)
+            were_ready &= all(claim.has_waited and claim.is_final for claim in new)
+            were_ready &= time.monotonic() < earliest + deadline.closing / 2  # Or one has stalled.
             ranks = sorted({claim.rank for claim in claims.values() if claim.rank < size})
-            is_complete = len(ranks) == size and all(c.stage == FINAL for c in claims.values())
+            is_complete = len(ranks) == size and all(c.is_final for c in claims.values())
             is_due |= is_complete and sum(c.has_waited for c in claims.values()) >= waiting
             is_late = deadline.until_cutoff() <= 0
             if is_due and (is_complete or is_last or is_late):
@@ -172,9 +173,9 @@ class Exchange:
     def _pause(self, seconds: float) -> None:
         """Sleep, but pass on what the devices answer."""
         self._deadline.check()
-        if self._sent_stage == FINAL:
+        if self._is_final:
             time.sleep(seconds)
-        elif self._own.is_final.wait(seconds) or self._sent_stage != self._own.stage:
+        elif self._own.is_final.wait(seconds):
             self._claim()
 
     def _propose(self, outcome: bytes) -> bytes:

@@ -53,6 +53,10 @@ class Job:
         return self.is_hosted_by_a_rank and is_first
 
     @property
+    def is_guest(self) -> bool:
+        return self.is_hosted_by_a_rank and not self.is_host
+
+    @property
     def hint(self) -> str:
         """One more reason why rank 0 may have met nobody."""
         return _INHERITED * bool(self.rank == 0 and self.place and self.place.launcher == "slurm")
@@ -65,10 +69,9 @@ class Job:
         if self.store is not None:
             return self.store
         assert self.address is not None
-        is_host = self.is_host
         # TCPStore's own retries overshoot their timeout and fill stderr, so try the port first.
         while refusal := _try_connect(self.address, deadline):
-            if is_host and not isinstance(refusal, socket.gaierror):
+            if self.is_host and not isinstance(refusal, socket.gaierror):
                 break
             if deadline.until_cutoff() <= 0:
                 raise refusal
@@ -80,9 +83,9 @@ class Job:
             "use_libuv": os.environ.get("USE_LIBUV", "1") == "1",  # As init_process_group does.
         }
         try:
-            store = dist.TCPStore(*self.address, is_master=is_host, **options)
+            store = dist.TCPStore(*self.address, is_master=self.is_host, **options)
         except RuntimeError:
-            if refusal or not is_host:
+            if refusal or not self.is_host:
                 raise
             # The port is another job's audit's, or that of a process which claims this place too.
             store = dist.TCPStore(*self.address, **options)
@@ -96,8 +99,7 @@ class Job:
 
         Otherwise an init_process_group right after the audit could still connect to it.
         """
-        is_guest = self.is_hosted_by_a_rank and not self.is_host
-        if self.address and is_guest and store.check([f"{_WILL_CLOSE}/{self.id!a}"]):
+        if self.address and self.is_guest and store.check([f"{_WILL_CLOSE}/{self.id!a}"]):
             with socket.create_connection(self.address, max(deadline.left(), 0.01)) as watch:
                 yield
                 watch.recv(1)
@@ -113,9 +115,7 @@ class Job:
                 return f"the store's host {host!r} has no address here: {cause}. Set MASTER_ADDR."
             name += f" at [{host}]:{port}" if ":" in host else f" at {host}:{port}"
         if self.is_hosted_by_a_rank:
-            name += (
-                f", which {'its first task' if self.is_hosted_by_first_task else 'rank 0'} hosts,"
-            )
+            name += ", which rank 0 hosts," * (not self.is_hosted_by_first_task)
             cause += ". This rank may be late. If another program has that port, set MASTER_PORT"
         return f"{name} could not be reached: {cause}.{self.hint}"
 
@@ -176,11 +176,8 @@ def locate(store: Any = None, rank: int | None = None, world_size: int | None = 
     if store is None:
         is_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         address = _address(place)
-        is_slurms = bool(place and place.launcher == "slurm" and place.first_host)
-        is_slurms &= (
-            not os.environ.get("MASTER_ADDR", "").strip()
-            or address[0] in launchers.step_nodes()[:1]
-        )
+        is_there = not os.environ.get("MASTER_ADDR") or address[0] in launchers.step_nodes()[:1]
+        is_slurms = bool(place and place.launcher == "slurm" and place.first_host and is_there)
         return Job(rank, world_size, place, None, job_id, address, is_agent_store, is_slurms)
     if lacking := _lacking_methods(store):
         raise TypeError(f"the audit cannot use this {lacking}: pass a TCPStore or a FileStore")

@@ -22,20 +22,15 @@ from .deadline import TOO_LATE, Deadline, call_in_time, is_from_a_signal
 _Result = TypeVar("_Result")
 # In place of a device: the one that a script, which has yet to run, would take by its local rank.
 BY_LOCAL_RANK = object()
-FINAL = 2
 _SILENCE = {"error": f"TimeoutError: {TOO_LATE}", "fault": "hang"}
 _GRANT = "SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
 
 
 class OwnRecord:
-    """This rank's record, in three stages: no answer yet, its own device, and all that it sees.
-
-    Each says what has not answered. So a rank whose driver hangs is not taken for missing.
-    """
+    """Until it is final, it says that the driver has not answered. So its rank is not missing."""
 
     def __init__(self, rank: int, local_rank: int | None, deadline: Deadline) -> None:
         self.is_final, self._deadline, self._count = threading.Event(), deadline, 0
-        self.stage = 0
         runtimes = filter(None, (kind.runtime_version() for kind in BUILT_IN))
         self._value: Record = {
             "rank": rank,
@@ -73,13 +68,12 @@ class OwnRecord:
         """Never raises for a device's sake: the other ranks are waiting for this record."""
         own = {"device_passed": device is not None, **_try(lambda: self._own(device, is_alone))}
         if self._count:
-            self._value, self.stage = self._value | own | self._sight(own, _SILENCE), 1
+            self._value = self._value | own | self._sight(own, _SILENCE)
             own |= self._sight(own, _try(lambda: self._ask(self._describe_all)))
         elif own["status"] == "no_accelerator" and self._value["device_type"]:
-            own |= _try(
-                lambda: {"fault": "no_card" if self._devices.backend.has_driver() else None}
-            )
-        self._value, self.stage = self._value | own, FINAL
+            has_driver = self._devices.backend.has_driver
+            own |= _try(lambda: {"fault": "no_card" if has_driver() else None})
+        self._value = self._value | own
         self.is_final.set()
 
     def _sight(self, own: Record, failure: Record) -> Record:
@@ -114,7 +108,8 @@ class OwnRecord:
                 own = local_rank if is_known else 0  # The judge deals the visible devices anew.
                 if count is None and not is_known:
                     raise backend.unsupported("cannot count its devices, and LOCAL_RANK is not set")
-            found = {"status": "ok", "error": None, "fault": None, "device": self._describe(own)}
+            card = devices.describe(own).to_dict()
+            found = {"status": "ok", "error": None, "fault": None, "device": card}
             return found | {"device_known": is_known, "driver_version": backend.driver_version(own)}
 
         return self._ask(describe)
@@ -124,16 +119,13 @@ class OwnRecord:
         errors = []
         for index in range(self._count):
             try:
-                self._describe(index)
+                self._devices.describe(index)
             except Exception as error:
                 if is_from_a_signal(error):
                     raise
                 errors.append(error)
         if errors:
             raise errors[0]
-
-    def _describe(self, index: int) -> Record:
-        return self._devices.describe(index).to_dict()
 
     def _ask(self, question: Callable[[], _Result]) -> _Result:
         """Ask in another thread. A plug-in that fails there is asked here too."""
@@ -155,10 +147,8 @@ def _try(step: Callable[[], Record | None]) -> Record:
             raise
         is_absent = isinstance(error, NoAcceleratorError) and not isinstance(error, DriverError)
         kind = "" if isinstance(error, NoAcceleratorError) else f"{type(error).__name__}: "
-        callers = ValueError, TypeError, UnsupportedBackendError
-        fault = (
-            None if is_absent or isinstance(error, callers) or "forked" in str(error) else "error"
-        )
+        is_callers = isinstance(error, ValueError | TypeError | UnsupportedBackendError)
+        fault = None if is_absent or is_callers or "forked" in str(error) else "error"
         return {
             "status": "no_accelerator" if is_absent else "failed",
             "error": shorten(f"{kind}{error}", 500),
