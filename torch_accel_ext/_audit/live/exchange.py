@@ -67,6 +67,7 @@ class Exchange:
         # poll, and less often in a larger job, to keep the load on the store bounded.
         size = job.world_size
         self._interval = max(size / _POLLS_PER_SECOND, min(size / 2000, 0.5), 0.01)
+        self._glance = max(size / _POLLS_PER_SECOND, 0.01) / 4  # For a rank that all wait on.
         self._round, self.ticket = 0, 0
         self._has_waited = self._is_final = False
         self.has_judged = False  # Whether the verdict that stands is this rank's.
@@ -107,7 +108,7 @@ class Exchange:
             self._deadline.sleep(self._interval)
         self._append("read", self.ticket)  # An append needs no reply, so the store may then close.
         while wait_for_readers and self._read(self._key("read")).count(b",") < self._tickets():
-            self._deadline.sleep(self._interval / 4)
+            self._deadline.sleep(self._glance)
 
     def _enter(self) -> None:
         self.ticket = self._store.add(self._key("tickets"), 1)
@@ -154,7 +155,7 @@ class Exchange:
                 outcome = self._propose(verdict := judge([*claims.values()], self._fetch(ranks)))
                 self.has_judged = outcome == verdict
                 break
-            self._pause(min(self._interval / 4, moment / 4))
+            self._pause(min(self._glance, moment / 4))
         return outcome
 
     def _fetch(self, ranks: list[int]) -> Iterator[tuple[int, bytes]]:
