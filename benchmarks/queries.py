@@ -132,7 +132,7 @@ def seconds_for_headers() -> float:
         source = f"#include <{header}>".encode()
         return timeit.timeit(lambda: subprocess.run(command, input=source, check=True), number=1)
 
-    return max(map(seconds, ["pybind11/pybind11.h", "torch/library.h"]))
+    return max(map(seconds, ["torch/csrc/distributed/c10d/Backend.hpp", "torch/library.h"]))
 
 
 def build_cost() -> str:
