@@ -65,7 +65,9 @@ def _skip_if_refused(report: Any, call: Any) -> None:
 
 def _refusal_behind(error: BaseException | None) -> str | None:
     """A refusal that the test has caught does not count: what failed afterwards may be a bug."""
-    while error is not None:
+    seen = set()  # `raise error from error` is common.
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         for kind, text in [(type(error).__name__, str(error)), *_QUOTED.findall(str(error))[-1:]]:
             if kind == "NeedsRealDeviceError":
                 return str(text)

@@ -286,7 +286,8 @@ def test_bug_in_the_fallback():
     try:
         torch.cuda.CUDAGraph()
     except RuntimeError:
-        test_bug()
+        error = AssertionError("a bug")
+        raise error from error
 
 @pytest.mark.parametrize("ending", ["", "\\nRuntimeError: a bug"])
 def test_message_of_a_child(ending):

@@ -41,10 +41,8 @@ def _allowed(record: Record, most: int = 0) -> int:
 
     `most` takes the place of a grant that is unknown or larger.
     """
-    grant, lists = (
-        {name: str(text).strip() for name, text in record["grant"].items()},
-        _lists(record),
-    )
+    grant = {name: str(text).strip() for name, text in record["grant"].items()}
+    lists = _lists(record)
     ids = _entries(grant.get("SLURM_STEP_GPUS") or grant.get("SLURM_JOB_GPUS", "")) or frozenset()
     told = re.fullmatch("[0-9]{1,3}", grant.get("SLURM_GPUS_ON_NODE", ""))
     count = int(told[0]) if told else len(ids)

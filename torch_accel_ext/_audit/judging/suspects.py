@@ -19,14 +19,13 @@ def find(hosts: list[Host], lost: dict[int, str], wanted: int) -> dict[str, str]
     def reasons(host: Host) -> Iterator[str]:
         for record in host.records:
             has_peer = identity.build(record) in builds  # Or the fault may be the job's.
+            has_driver = record["visible"] or record["fault"] == "no_card"
             if record["fault"] == "hang" and has_peer:
                 yield "its driver hung"
             elif record["fault"] == "error" and has_peer:
                 error = shorten(record["visible_error"] or record["error"], 100)
                 yield f"its driver or a card failed: {error}"
-            elif record["rank"] in lost and (
-                has_peer or record["visible"] or record["fault"] == "no_card"
-            ):
+            elif record["rank"] in lost and (has_peer or has_driver):
                 yield f"it has {lost[record['rank']]}"
         is_short = len(host.cards) < wanted and any(card["name"] in models for card in host.cards)
         if is_short and masks.would_see(host.records, wanted):

@@ -96,11 +96,8 @@ def install(patches: Patches, device_type: str) -> None:
         return wrapped_pg if isinstance(wrapped_pg, Backend) else plain_wrap(wrapped_pg, **more)
 
     c10d: Any = dist.distributed_c10d
-    plain_register, plain_wrap = (
-        c10d.ProcessGroup._register_backend,
-        c10d._create_process_group_wrapper,
-    )
-    plain_get = c10d.ProcessGroup._get_backend
+    plain_register, plain_get = c10d.ProcessGroup._register_backend, c10d.ProcessGroup._get_backend
+    plain_wrap = c10d._create_process_group_wrapper
     library, classes = LIBRARIES[device_type]
     names = [f"ProcessGroup{name}" for name in classes.split()]
     base, refuse = _native.extension.FakeBackend, refusals.refuser("a backend's own collectives")
