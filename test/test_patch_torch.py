@@ -372,6 +372,7 @@ def test_compiled_code_follows_the_fakes_and_keeps_none():
 
 def state_of_torch():
     modules = [m for name, m in sys.modules.items() if name.startswith("torch.") and m]
+    modules.remove(torch.ops)  # It keeps each namespace that anyone has looked up.
     classes = torch.Tensor, torch.UntypedStorage, torch.cuda.Stream, torch.autograd.Variable
     return {
         (owner.__name__, name): id(value)
@@ -389,7 +390,8 @@ def test_nothing_leaks_out_even_after_an_exception(key):
 
         view()
         raise KeyError
-    assert (view(), state_of_torch()) == before
+    assert view() == before[0]
+    assert state_of_torch().items() ^ before[1].items() == set()
     assert not bound_inside()
 
 

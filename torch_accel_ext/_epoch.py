@@ -40,7 +40,7 @@ def changing(*, for_good: bool = False) -> Iterator[None]:
         yield
     finally:
         _lasting_changes += for_good
-        fakes = [(f.type, f.is_accelerator, f.selected, f.devices) for f in fake.entered]
+        fakes = [(f.type, f.is_accelerator, f.selected, f.devices.installed) for f in fake.entered]
         _now = repr((os.getpid(), _lasting_changes, fakes))
 
 

@@ -84,7 +84,7 @@ def _through_the_host(machine: Machine, op: Any, group: Any, arguments: dict[str
     backend = group._get_backend(torch.device(machine.type))
     if "tag" in arguments and backend.name() == "gloo":
         raise RuntimeError("gloo sends and receives only CPU tensors: use nccl, or move the tensor")
-    on_host: Any = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    on_host: Any = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
     on_host.bound_device_id = group.bound_device_id
     on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
     copy = functools.cache(Tensor.cpu)  # A tensor may be both an input and an output.
