@@ -1,7 +1,7 @@
 """The queries as dynamo traces them: they fold into constants, and leave no node.
 
-A constant would go stale after a device switch. So the traced code also reads the current index
-through a function that dynamo guards on, and the frame is compiled again when that changes.
+A constant would go stale after a device switch. So the frame is guarded on the current index, and
+is compiled again when that changes.
 """
 
 import operator
@@ -21,6 +21,7 @@ from ._properties import TYPES, DeviceProperties
 from ._torch_private import (
     breaks_the_graph,
     constant_when_compiled,
+    guard_on_result_of,
     keep_out_of_precompile_cache,
     traced_as,
 )
@@ -54,9 +55,11 @@ class _Held:
         kind, _, rest = key.partition("_")
         if kind == "uuid":
             return UUID(rest)
-        if kind in ("epoch", "reader"):
-            # torch reads a saved guard's value anew on loading. This one then never holds again.
+        # torch reads a saved guard's value anew on loading. A new value each time makes it fail.
+        if kind == "epoch":
             return os.urandom(8).hex()
+        if kind == "reader":
+            return lambda: os.urandom(8).hex()
         raise AttributeError(key)
 
 
@@ -79,12 +82,10 @@ def uuid(device: object = None) -> UUID | None:
 
 def properties(device: object = None, question: str = "properties") -> DeviceProperties:
     device = _as_constant(device)
-    reader, values = _ask(question, device)
-    if values is None:
-        return getattr(_held, reader)(device, question == "name")  # type: ignore[no-any-return]
-    if reader is not None:
-        getattr(_held, reader)()
-    return _unpack(values)
+    found = _ask(question, device)
+    if isinstance(found, str):
+        return getattr(_held, found)(device, question == "name")  # type: ignore[no-any-return]
+    return _unpack(found)
 
 
 def listing(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
@@ -185,21 +186,21 @@ def _answer(question: str, argument: Any) -> object:
     return _resolve.is_accelerator(argument)
 
 
-def _follow(device: object, only_name: bool) -> tuple[str | None, tuple[Any, ...] | None]:
-    """The function to guard on and the answer, or else a function that breaks the graph."""
+def _follow(device: object, only_name: bool) -> tuple[Any, ...] | str:
+    """The answer, or the name in `_held` of a function that breaks the graph and asks."""
     answer = _resolve.resolve(device, only_name)
-    found = _pack(answer)
     devices, index = _resolve.locate(device)
-    is_in_epoch = (
-        isinstance(devices.backend, fake.FakeBackend) and not devices.backend.torchs_reader
-    )
-    if index is not None or is_in_epoch:
-        return None, found
-    if not _traced_device.follow(answer.device, devices.current_index):
-        return _hold("eager_in_stream", breaks_the_graph(_resolve.resolve, _OTHER_STREAM)), None
-    if devices.backend.dynamo_can_follow(devices.current_index):
-        return _hold(f"reader_{id(devices.current_index)}", devices.current_index), found
-    return _hold("eager", breaks_the_graph(_resolve.resolve, _CANNOT_FOLLOW)), None
+    backend, current_index = devices.backend, devices.current_index
+    is_in_epoch = isinstance(backend, fake.FakeBackend) and not backend.torchs_reader
+    if index is None and not is_in_epoch:
+        if not _traced_device.is_followed(answer.device):
+            return _hold("eager_in_stream", breaks_the_graph(_resolve.resolve, _OTHER_STREAM))
+        if not backend.dynamo_can_follow(current_index):
+            return _hold("eager", breaks_the_graph(_resolve.resolve, _CANNOT_FOLLOW))
+        _traced_device.note_first_index(answer.device, current_index)
+        reader = _hold(f"reader_{id(current_index)}", _traced_device.reader(current_index))
+        guard_on_result_of(__name__, "_held", reader)
+    return _pack(answer)
 
 
 def _pack(found: DeviceProperties) -> tuple[Any, ...]:

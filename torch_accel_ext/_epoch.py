@@ -23,7 +23,7 @@ def guarded() -> Iterator[None]:
     """Encloses the asking for an answer that dynamo will fold."""
     notes = vars(_torch_private.compilation())
     began = notes.setdefault(_KEY, _now)
-    _torch_private.guard_on_result_of(read)
+    _torch_private.guard_on_result_of(__name__, "read")
     try:
         yield
     finally:

@@ -94,13 +94,11 @@ def compilation() -> object | None:
     return torch._guards.CompileContext.try_get()
 
 
-def guard_on_result_of(function: Callable[[], str]) -> None:
-    """Called while dynamo traces, with a function at the top level of a module."""
-    dynamo = sys.modules["torch._dynamo"]
-    source = dynamo.source.AttrSource(
-        _tracer().import_source(function.__module__), function.__name__
-    )
-    _guard_on(dynamo.source.CallFunctionNoArgsSource(source))
+def guard_on_result_of(module: str, *attributes: str) -> None:
+    """Called while dynamo traces, with the way from a module to a function without arguments."""
+    sources = sys.modules["torch._dynamo"].source
+    function = functools.reduce(sources.AttrSource, attributes, _tracer().import_source(module))
+    _guard_on(sources.CallFunctionNoArgsSource(function))
 
 
 def _guard_on(source: Any) -> None:
@@ -113,21 +111,6 @@ def traced_nodes() -> list[Any]:
     return [node for tracer in _tracer().output.tracers for node in tracer.graph.nodes]
 
 
-def before_guards_are_built(function: Callable[[], None]) -> None:
-    """Called while dynamo traces. Only a frame's first function is kept.
-
-    Dynamo's own hooks would not do. They run before the backend, which may trace the graph again.
-    """
-    output = _tracer().output
-    clean_up = output.call_cleanup_hooks
-
-    def both() -> None:
-        clean_up()
-        function()
-
-    vars(output).setdefault("call_cleanup_hooks", both)
-
-
 def guard_on_devices_of_input_streams() -> None:
     """Called while dynamo traces. From torch 2.10 on, it guards only on such a stream's type."""
     dynamo = sys.modules["torch._dynamo"]
@@ -136,14 +119,26 @@ def guard_on_devices_of_input_streams() -> None:
             _guard_on(dynamo.source.AttrSource(variable.source, "device"))
 
 
-def devices_of_current_streams() -> list[torch.device]:
-    """Called while dynamo traces: of the frame's first stream, and of each entered one.
+def _streams() -> Any:
+    """Releases before 2.10 keep no such stack. They select a stream's device as they trace."""
+    return getattr(getattr(_tracer(), "symbolic_stream_state", None), "cur_stream_stack", ())
 
-    Releases before 2.10 keep no such list. They select a stream's device as they trace.
-    """
-    streams = getattr(getattr(_tracer(), "symbolic_stream_state", None), "cur_stream_stack", ())
+
+def _device_of(stream: Any) -> torch.device:
     # Reading a stream that the code has not used would add a node and a guard for it.
-    return [(s.value if s.is_realized() else s.peek_value()).device for s in streams]
+    return torch.device((stream.value if stream.is_realized() else stream.peek_value()).device)
+
+
+def device_of_first_stream() -> torch.device | None:
+    """Called while dynamo traces: of the stream that was current when the frame began."""
+    kind = getattr(sys.modules["torch._dynamo"].source, "CurrentStreamSource", ())
+    return next((_device_of(s) for s in _streams() if isinstance(s.source, kind)), None)
+
+
+def device_of_entered_stream() -> torch.device | None:
+    """Called while dynamo traces: of the innermost stream's block, which annotates its nodes."""
+    is_entered = "stream" in torch.fx.traceback.get_current_meta().get("custom", {})
+    return _device_of(_streams()[-1]) if is_entered and _streams() else None
 
 
 def dynamo_guards_on(function: object) -> bool:

@@ -8,31 +8,38 @@ import torch
 from . import _torch_private
 
 
-def follow(device: torch.device, current_index: Callable[[], int]) -> bool:
-    """Called while dynamo traces a query for the current device, which now is `device`.
-
-    Returns False if the compiled code would be on another device at this point.
-    """
+def is_followed(device: torch.device) -> bool:
+    """Whether compiled code will be on `device`, where tracing now is, at this point."""
     _torch_private.guard_on_devices_of_input_streams()
-    streams = _torch_private.devices_of_current_streams()
-    if any(entered.type == device.type and entered != device for entered in streams[1:]):
-        return False
-    if streams and streams[0].type == device.type:
-        began_on = streams[0].index
-    elif _has_moved():
-        return True  # The code has chosen this device, whichever it began on.
-    else:
-        began_on = current_index()
+    entered = _torch_private.device_of_entered_stream()
+    return entered is None or entered.type != device.type or entered == device
 
-    # Tracing runs set_stream() for real, which selects the stream's device. The guard on the
-    # current index is built afterwards, and must see the device that the frame began on.
-    def go_back() -> None:
-        if current_index() != began_on:
-            select = getattr(getattr(torch, device.type), "set_device", None)
-            (select or torch.accelerator.set_device_index)(began_on)
 
-    _torch_private.before_guards_are_built(go_back)
-    return True
+def note_first_index(device: torch.device, current_index: Callable[[], int]) -> None:
+    """Called while dynamo traces, to tell `reader` which device the frame began on."""
+    first = _torch_private.device_of_first_stream()
+    if first and first.type == device.type:
+        _notes().setdefault(_key(current_index), first.index)
+    elif not _has_moved():
+        _notes().setdefault(_key(current_index), current_index())
+
+
+def reader(current_index: Callable[[], int]) -> Callable[[], int]:
+    """`current_index`, for a guard.
+
+    Tracing runs set_stream() for real, which selects the stream's device. Dynamo takes a guard's
+    value afterwards, and must get the device that the frame began on.
+    """
+    key = _key(current_index)
+    return lambda: _notes()[key] if key in _notes() else current_index()
+
+
+def _notes() -> dict[str, int]:
+    return getattr(_torch_private.compilation(), "__dict__", {})
+
+
+def _key(current_index: Callable[[], int]) -> str:
+    return f"accel_ext_first_{id(current_index)}"
 
 
 def _has_moved() -> bool:
