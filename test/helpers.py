@@ -92,7 +92,7 @@ def at_once(*values):
     return decorate
 
 
-def in_fork(function):
+def in_fork(function, timeout=60):
     """Call a function in a forked child, and return what it returns or raises."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -106,7 +106,7 @@ def in_fork(function):
     process = context.Process(target=child)
     process.start()
     try:
-        assert receiver.poll(60), "the forked child hangs"
+        assert receiver.poll(timeout), "the forked child hangs"
         return receiver.recv()
     finally:
         process.kill()

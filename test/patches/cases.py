@@ -81,12 +81,12 @@ def in_a_new_thread(api):
     return in_threads(lambda _: api.current_device_name(), 1)
 
 
-def compiled(body, *calls, backend="eager"):
+def compiled(body, *calls):
     """Compiles `body` whole. Each call names the current device, and the stream's device."""
 
     def ask(api):
         function = torch.compile(
-            lambda x, stream: (x + 1, body(api, stream)), backend=backend, fullgraph=True
+            lambda x, stream: (x + 1, body(api, stream)), backend="eager", fullgraph=True
         )
         names = []
         for start, index in calls:
@@ -96,17 +96,6 @@ def compiled(body, *calls, backend="eager"):
         return names
 
     return ask
-
-
-def name_and_then_set_stream(api, stream):
-    name = api.current_device_name()
-    torch.cuda.set_stream(stream)
-    return name
-
-
-def set_stream_and_then_name(api, stream):
-    torch.cuda.set_stream(stream)
-    return api.current_device_name()
 
 
 def index_in_a_streams_block(api, stream):
@@ -164,16 +153,6 @@ CASES = {
     ),
     "a device's block": Case(in_a_devices_block, (T4.name, H100.name)),
     "a new thread": Case(in_a_new_thread, [H100.name]),
-    **{
-        f"compiled with {backend}, name before set_stream": Case(
-            compiled(name_and_then_set_stream, (0, 1), (1, 1), (0, 1), backend=backend),
-            [H100.name, A100.name, H100.name],
-        )
-        for backend in ("eager", "aot_eager")
-    },
-    "compiled, name after set_stream": Case(
-        compiled(set_stream_and_then_name, (0, 1), (0, 2), (1, 1), (1, 2)), [A100.name, T4.name] * 2
-    ),
     "compiled, index in a stream's block": Case(
         compiled(index_in_a_streams_block, (0, 1), (2, 1)), [H100.name] * 2
     ),

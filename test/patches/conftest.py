@@ -18,6 +18,13 @@ def patched(tree, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_extension(tmp_path_factory):
+    """The variables under which torch_accel_ext is compiled once for the patched torch."""
+    cache = tmp_path_factory.mktemp("extensions")
+    return {"TORCH_EXTENSIONS_DIR": cache, "TORCH_ACCEL_EXT_NATIVE": "require", "CXXFLAGS": "-O0"}
+
+
+@pytest.fixture(scope="session")
 def plug_ins(tree, tmp_path_factory):
     """Builds of plug_in.cpp, by what each knows of the series."""
     folder = tmp_path_factory.mktemp("plug_ins")

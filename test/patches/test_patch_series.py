@@ -90,7 +90,7 @@ def test_the_downloaded_files_are_those_of_the_installed_wheel():
         assert text in (wheel.package() / wheel.location(path)).read_text(), path
 
 
-@pytest.mark.parametrize("order", ["xla", "names", "names xla", "xla names uuids"])
+@pytest.mark.parametrize("order", ["xla names uuid", "names xla", "set_stream names dynamo uuid"])
 def test_the_parts_apply_one_at_a_time(tmp_path, order):
     for release in wheel.RELEASES:
         base.create(tmp_path / release, series.changed_files(), release=release)
@@ -99,12 +99,15 @@ def test_the_parts_apply_one_at_a_time(tmp_path, order):
 
 
 def test_each_message_cites_its_own_origin_and_has_a_test_plan():
-    assert len(series.patches()) < 10  # Upstream's limit for a stack.
+    # Upstream's limit for a stack. XLA is no part of it.
+    assert len(series.patches()) - len(series.parts()["xla"]) < 10
     for patch in series.patches(release=wheel.VERSION) + series.patches(series.BACKPORT):
         message = diffs.parse(patch.read_text())[0]
         cited = set(re.findall(r"pytorch/pytorch#(\d+)", message))
         origins = {
             "XLA": {"166054"},
+            "set_stream": set(),
+            "Classify": set(),
             "uuid-of-CUDA": {"125083"},
             "get_device_uuid": {"177935", "177928", "143887"},
             "": {"177935", "177928"},
@@ -148,12 +151,12 @@ def test_exporting_an_unchanged_series_changes_no_byte(tmp_path, release):
 def test_export_follows_the_commits(tmp_path, copy):
     tree = tmp_path / "tree"
     tool("import", tree, "--also", "c10/core/Device.h")
-    git(tree, "reset", "--hard", "HEAD~2")
+    git(tree, "reset", "--hard", "HEAD~3")
     edit(tree, "c10/core/Device.h", "namespace c10 {\n", "// A remark.\nnamespace c10 {\n")
     commit(tree, "Add a remark")
     tool("export", tree, "--patches", copy)
     *kept, last = contents(copy).items()
-    assert kept == list(contents(series.FOLDER).items())[:-2]
+    assert kept == list(contents(series.FOLDER).items())[:-3]
     assert last[0].endswith("-Add-a-remark.patch")
     assert (copy / "README.md").exists()
     tool("import", tmp_path / "again", "--patches", copy)
@@ -174,7 +177,7 @@ def test_export_refuses_what_is_unfit_and_keeps_the_series(tmp_path, copy):
     commit(tree, "Follow the commit for one release")
     assert "must come before the commits for 2.16.0 alone" in refusal()
 
-    git(tree, "reset", "--hard", "HEAD~2")
+    git(tree, "reset", "--hard", "HEAD~3")
     edit(tree, BINDINGS, "    impl.exchangeStream(stream);\n", "")
     commit(tree, "Lean on a line of 2.6.0")
     assert "must come right before a line that APPROXIMATE" in refusal()
@@ -190,7 +193,7 @@ def test_export_refuses_what_is_unfit_and_keeps_the_series(tmp_path, copy):
     git(tree, "reset", "--hard", "HEAD~2")
     edit(tree, header, "impl_->waitStream(", "impl_->wait(")
     commit(tree, "Change a line that only 2.16.0 has")
-    assert "stands exactly once in 2.14.1" in refusal()
+    assert "stands exactly once in 2.13.0" in refusal()
 
     git(tree, "reset", "--hard", base.TAG)
     assert "has no commits" in refusal()
@@ -203,7 +206,7 @@ def test_wrong_calls_name_their_cause(tmp_path):
         (["import", tmp_path], "is not empty"),
         (["export", tmp_path], "not a tree that the import command made"),
         (["import", new, "--patches", tmp_path], "holds no patches"),
-        (["import", new, "--release", "2.9.0"], "no series for torch 2.9.0, only for 2.6.0, 2.14"),
+        (["import", new, "--release", "2.9.0"], "no series for torch 2.9.0, only for 2.6.0, 2.13"),
         (["base", new, "--checkout", tmp_path], "is not a checkout of PyTorch"),
         (["base", new, "--also", "c10/core/Device.cpp"], "the wheel has no c10/core/Device.cpp"),
         (["base", new, "--also", "../outside.h"], "not a path within PyTorch's tree"),

@@ -87,7 +87,7 @@ def test_a_compiled_query_raises_the_eager_message_and_follows_a_recovery(patche
     )
 
 
-def test_a_streams_context_gives_the_name_of_its_device(patched):
+def test_only_the_context_of_another_devices_stream_breaks_the_graph(patched):
     patched.run_python(f"""
         def name_under(x, stream):
             with torch.cuda.stream(stream):
@@ -95,9 +95,26 @@ def test_a_streams_context_gives_the_name_of_its_device(patched):
 
         whole = torch.compile(name_under, backend="eager", fullgraph=True)
         assert whole(torch.zeros(1), torch.cuda.Stream(0))[1] == "{H100.name}"
-        compiled = torch.compile(name_under, backend="eager")
-        for index, name in enumerate({[H100.name, A100.name, T4.name]}):
-            assert compiled(torch.zeros(1), torch.cuda.Stream(index))[1] == name
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="stream is on another device"):
+            whole(torch.zeros(1), torch.cuda.Stream(1))
+    """)
+
+
+def test_one_rank_compiles_set_stream_for_all(patched):
+    patched.run_python("""
+        from torch._dynamo.testing import CompileCounter
+
+        torch.compiler.config.compile_on_one_rank = True
+
+        @torch.compile(backend=(counter := CompileCounter()), fullgraph=True)
+        def step(x):
+            torch.cuda.set_stream(torch.cuda.current_stream())
+            return x + 1
+
+        for index in (0, 1):
+            torch.cuda.set_device(index)
+            step(torch.zeros(1))
+        assert counter.frame_count == 1
     """)
 
 

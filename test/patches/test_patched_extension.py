@@ -10,13 +10,7 @@ from .upstream import LOAD_PLUG_IN
 pytestmark = [pytest.mark.patches, pytest.mark.either_series]
 
 
-@pytest.fixture(scope="module")
-def variables(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("extensions")
-    return {"TORCH_EXTENSIONS_DIR": cache, "TORCH_ACCEL_EXT_NATIVE": "require", "CXXFLAGS": "-O0"}
-
-
-def test_names_come_from_the_cuda_guard(patched, variables, tmp_path):
+def test_names_come_from_the_cuda_guard(patched, with_extension, tmp_path):
     numbering = shared_library("numbered_names.cpp", tmp_path / "numbering.so", libraries=[])
     preload = f"{numbering} {simulated_cuda.variables()['LD_PRELOAD']}"
     patched.run_python(
@@ -32,12 +26,12 @@ def test_names_come_from_the_cuda_guard(patched, variables, tmp_path):
             assert name != torch.cuda.get_device_name()
             assert name == accel.get_device_properties(index).name
         """,
-        env=variables | {"LD_PRELOAD": preload},
+        env=with_extension | {"LD_PRELOAD": preload},
     )
 
 
 @pytest.mark.parametrize("build", ["built before", "implements"])
-def test_a_plug_ins_guard_is_never_asked(patched, plug_ins, variables, build):
+def test_a_plug_ins_guard_is_never_asked(patched, plug_ins, with_extension, build):
     patched.run_python(
         LOAD_PLUG_IN.format(library=plug_ins[build])
         + """
@@ -52,5 +46,5 @@ def test_a_plug_ins_guard_is_never_asked(patched, plug_ins, variables, build):
         assert not accel._C.guard_device_name(torch.device("xla:0"))
         assert plug_in.plugInIdentityCalls() == 0
         """,
-        env=variables,
+        env=with_extension,
     )

@@ -3,14 +3,23 @@
 import re
 import textwrap
 
-ADDED = "test/test_accelerator_identity.py"
+ADDED = (
+    "test/test_accelerator_identity.py",
+    "test/dynamo/test_set_stream.py",
+    "test/dynamo/test_device_name.py",
+)
 ON_A_DEVICE = (
-    "test_compiled_name_around_set_stream",
+    "test_compiled_name_around_streams",
     "test_compiled_query_raises_as_in_eager",
     "test_current_device_name",
     "test_device_name_fullgraph",
     "test_get_device_name",
     "test_get_device_uuid",
+)
+ON_CUDA = (
+    *ON_A_DEVICE,
+    "test_only_another_device_breaks_the_graph",
+    "test_the_device_is_as_in_eager",
 )
 WITHOUT_A_DEVICE = (
     "test_compiled_query_raises_as_in_eager",
@@ -41,14 +50,22 @@ LOAD_PLUG_IN = """
 """
 
 
-def outcomes(run_python, path, *arguments, prelude="", **options):
-    """Run a test file, and return each test's outcome by its name."""
-    argv = [str(path), "-v", *arguments]
-    code = f"import runpy, sys\nsys.argv = {argv}\nrunpy.run_path(sys.argv[0], {{}}, '__main__')"
+def outcomes(run_python, paths, *arguments, prelude="", **options):
+    """Run test files in one interpreter, and return each test's outcome by its name."""
+    code = textwrap.dedent(f"""
+        import runpy, sys
+        sys.argv = {[str(paths[0]), "-v", *arguments]}
+        for path in {list(map(str, paths))}:
+            found = runpy.run_path(path)
+            globals().update(item for item in found.items() if isinstance(item[1], type))
+        torch.testing._internal.common_utils.run_tests()
+    """)
     report = run_python(textwrap.dedent(prelude) + code, **options).stderr
     # A docstring's first line may precede the dots, and lines that the test prints may follow them.
-    outcome = r"^(test_\w+) \(\S+\)(?:\n.*?)?? \.\.\. (?:.*\n)*?(ok|FAIL|ERROR|skipped .*)$"
-    return dict(re.findall(outcome, report, re.M))
+    _, *parts = re.split(r"^(test_\w+) \(\S+\)(?:\n.*?)?? \.\.\. ", report, flags=re.M)
+    outcome = re.compile(r"^(ok|FAIL|ERROR|expected failure|unexpected success|skipped .*)$", re.M)
+    texts = dict(zip(parts[::2], parts[1::2], strict=True))
+    return {name: outcome.search(text)[0] for name, text in texts.items()}
 
 
 def on(device_type, outcomes):
@@ -62,7 +79,7 @@ def plug_in_case(library, implements):
     expected = dict.fromkeys(ON_A_DEVICE, "ok")
     expected["test_current_device_name"] = 'skipped "no vendor\'s tool to compare with"'
     no_streams = "the backend's module has no streams"
-    expected["test_compiled_name_around_set_stream"] = f'skipped "{no_streams}"'
+    expected["test_compiled_name_around_streams"] = f'skipped "{no_streams}"'
     if implements:
         prelude += "        del module.get_device_name\n"
     else:

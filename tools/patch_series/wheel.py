@@ -13,7 +13,7 @@ from tools.patch_series import cache
 
 VERSION = "2.16.0"
 # The releases that patches/ applies to.
-RELEASES = ("2.14.1", "2.15.0", VERSION)
+RELEASES = ("2.13.0", "2.14.0", "2.14.1", "2.15.0", VERSION)
 
 # Packaging wraps every header in this.
 _WRAPPED = re.compile(
