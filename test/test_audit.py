@@ -42,6 +42,12 @@ def test_a_lone_process_and_the_stored_format(monkeypatch):
     assert document == json.loads((ROOT / "test/data/audit_v1.json").read_text())
 
 
+def test_every_record_of_a_job_that_takes_several_fetches_arrives():
+    report = made_up(520, lambda rank, record: None, timeout=100)
+    assert [record["rank"] for record in report.records] == list(range(520))
+    assert report.findings == []
+
+
 @pytest.mark.parametrize("kind", ["hash", "file", "tcp", "prefix"])
 def test_a_healthy_job_twice_on_any_store(kind, tmp_path):
     offer(*map(card, (1, 2, 3)))

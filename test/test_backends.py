@@ -5,7 +5,9 @@ the lowest layer that can be replaced.
 """
 
 import dataclasses
+import json
 import os
+import pickle
 import platform
 import sys
 import threading
@@ -90,6 +92,23 @@ def test_rocm_names(given, name, slug):
     assert (found.name, found.slug) == (name or given, slug)
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "expected"),
+    [
+        ("HSA_OVERRIDE_GFX_VERSION", "12.0.1", None),
+        ("HSA_OVERRIDE_GFX_VERSION_1", "12.0.1", None),
+        ("HSA_OVERRIDE_GFX_VERSION", "", True),
+    ],
+)
+def test_an_overridden_architecture_proves_no_floating_type(variable, value, expected):
+    os.environ[variable] = value
+    found = rocm(name="Radeon 8060S Graphics", arch="gfx1201")
+    assert [found.supports(torch.float8_e4m3fn), found.supports(torch.bfloat16)] == [expected] * 2
+    assert (found.architecture, found.supports(torch.float16)) == ("gfx1201", True)
+    recorded = accel.audit(device="cpu").records[0]["overrides"]
+    assert recorded == ({variable: value} if value else {})
+
+
 def mi300(identities, buses, hip="6.4.43482"):
     torch.version.hip = hip
     replay(torch.cuda, None)
@@ -161,7 +180,34 @@ def test_xpu_properties():
         last_level_cache_size=2**27,
         is_integrated_gpu=True,
     )
-    assert dataclasses.astuple(found)[7:] == ("intel", None, 56, None, 2**17, 2**27, True)
+    assert dataclasses.astuple(found)[7:] == ("intel", None, 56, None, 2**17, 2**27, True, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"has_fp16": True, "has_fp64": True}, [True, None, True]),
+        (
+            {"has_fp16": True, "has_fp64": False, "has_bfloat16_conversions": False},
+            [True, False, False],
+        ),
+        (
+            {"has_bfloat16_conversions": False, "has_subgroup_matrix_multiply_accumulate": True},
+            [None, True, None],
+        ),
+    ],
+)
+def test_xpus_floating_types_follow_torchs_flags(flags, expected):
+    replay(torch.xpu, SimpleNamespace(name="Intel(R) Graphics [0xe223]", **flags))
+    found = accel.get_device_properties("xpu:1")
+    stored = accel.DeviceProperties.from_dict(json.loads(json.dumps(found.to_dict())))
+    assert stored == pickle.loads(pickle.dumps(found)) == found
+    dtypes = torch.float16, torch.bfloat16, torch.float64
+    assert [stored.supports(dtype) for dtype in dtypes] == expected
+
+
+def test_xpus_flags_outrank_its_name():
+    assert xpu(has_fp64=False).supports(torch.float64) is False
 
 
 @pytest.mark.parametrize("fields", [{}, {"uuid": VendorUuid(ZEROS)}])

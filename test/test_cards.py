@@ -184,7 +184,15 @@ def test_supports_fp4():
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"vendor": "amd", "architecture": "gfx1201"}, [True, True]),
+        # As torch 2.16's common_cuda.py groups them.
+        *(
+            ({"vendor": "amd", "architecture": f"gfx{number}"}, [True, has_fp8])
+            for has_fp8, numbers in [
+                (True, "950 1170 1171 1200 1201 1250 1250-strict"),
+                (False, "908 90a 942 1100 1101 1102 1103 1150 1151 1152 1153"),
+            ]
+            for number in numbers.split()
+        ),
         ({"vendor": "amd", "architecture": "gfx1030"}, [False, False]),
         ({"vendor": "amd", "architecture": "gfx906", "capability": (9, 0)}, [False, False]),
         ({"vendor": "amd", "architecture": "gfx1300"}, [None, None]),
@@ -210,7 +218,7 @@ def test_supports_folds():
     function, graphs = compiled(
         lambda x: x + 1 if accel.get_device_properties().supports(torch.bfloat16) else x - 1
     )
-    for key, expected in [("T4", -1), ("MI300X", 1)]:
+    for key, expected in [("T4", -1), ("MI300X", 1), ("ArcB580", 1)]:
         with accel.testing.fake_devices([card(key)]):
             assert function(torch.zeros(())) == expected
-    assert graphs == [["sub"], ["add"]]
+    assert graphs == [["sub"], ["add"], ["add"]]

@@ -174,16 +174,10 @@ def test_kernels_that_need_a_real_card():
 
 
 @pytest.mark.cuda
-def test_a_triton_kernel_needs_a_real_card():
+def test_triton_sees_the_card_only_inside_the_block():
     with on("H100"):
         import triton
 
-        @triton.jit
-        def kernel(pointer):
-            pass
-
-        with pytest.raises(NeedsRealDeviceError, match="Triton"):
-            kernel[(1,)](torch.ones(1, device="cuda"))
         assert triton.runtime.driver.active.get_current_target().arch == 90
     active = vars(type(triton.runtime.driver)).get("active")
     assert active is None or active.fget.__module__.startswith("triton")

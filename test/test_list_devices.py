@@ -1,5 +1,6 @@
 """list_devices and find_device, which must leave the calling process as they found it."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ import pytest
 import torch
 
 import torch_accel_ext as accel
-from helpers import add_plugin, in_fork, is_running, python, run, run_python, wait_for
+from helpers import add_plugin, in_fork, in_threads, is_running, python, run, run_python, wait_for
 from simulated_cuda import A100, H100, MACHINE, MIG_1G, MIG_2G, T4, plug_in, starts
 
 cuda = pytest.mark.cuda
@@ -34,6 +35,72 @@ def test_a_fork_and_a_new_mask_still_work_afterwards(driver):
     os.environ["CUDA_VISIBLE_DEVICES"] = "2"
     assert names() == [T4.name]
     assert torch.cuda.get_device_name() == T4.name
+
+
+@cuda
+@pytest.mark.parametrize(("fault", "count"), [("outdated", 0), ("behind", 3)])
+def test_only_a_driver_that_torch_can_use_has_devices(driver, fault, count):
+    os.environ["SIMULATED_CUDA_FAULT"] = fault
+    before = accel.is_available(), accel.device_count()
+    assert not driver.simulatedStarted()
+    assert before == (torch.cuda.is_available(), count) == (count > 0, count)
+    assert (accel.is_available(), accel.device_count()) == before
+    assert (accel.current_accelerator(check_available=True) is None) == (count == 0)
+
+
+@cuda
+def test_the_error_on_too_old_a_driver_gives_both_versions(driver):
+    os.environ["SIMULATED_CUDA_FAULT"] = "outdated"
+    older = f"{int(torch.version.cuda.partition('.')[0]) - 1}.2"
+    versions = f"torch is for CUDA {torch.version.cuda}, and the driver for CUDA {older}"
+    assert versions in str(in_fork(accel.current_device_name))
+    with pytest.raises(accel.NoAcceleratorError, match=versions):
+        accel.current_device_name()
+
+
+@cuda
+def test_threads_share_one_child(driver):
+    os.environ["SIMULATED_CUDA_FAULT"] = "slow"
+    assert in_threads(names, 16) == [NAMES] * 16
+    assert len(starts()) == 1
+
+
+@cuda
+def test_threads_that_wait_for_a_child_keep_their_own_timeouts(driver):
+    os.environ["SIMULATED_CUDA_FAULT"] = "hang"
+
+    def seconds_to_fail(number):
+        wait_for(lambda: number == 0 or starts())
+        began = time.monotonic()
+        with pytest.raises(RuntimeError, match="gave no answer within"):
+            accel.list_devices(timeout=[3, 0.3, 3][number])
+        return time.monotonic() - began
+
+    assert in_threads(seconds_to_fail, 3) == pytest.approx([3, 0.3, 3], abs=1.5)
+
+
+@cuda
+def test_no_answer_is_kept_under_another_mask(driver):
+    """The mask changes and changes back at each point of a listing, as another thread may do."""
+
+    def list_with_a_change_at(point):
+        calls = itertools.count()
+
+        def change(frame, event, argument):
+            if event == "call" and "torch_accel_ext" in frame.f_globals["__name__"]:
+                os.environ["CUDA_VISIBLE_DEVICES"] = "1" if next(calls) >= point else "0,2"
+
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,2"
+        sys.setprofile(change)
+        accel.list_devices()
+        sys.setprofile(None)
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,2"
+        assert names() == [H100.name, T4.name]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+        assert names() == [A100.name]
+        return next(calls) > point
+
+    assert sum(1 for _ in itertools.takewhile(list_with_a_change_at, itertools.count())) > 10
 
 
 @cuda

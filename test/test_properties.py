@@ -39,6 +39,8 @@ def test_it_is_a_frozen_value():
         {"capability": (8,)},
         {"capability": (8, 9.0)},
         {"is_integrated": 1},
+        {"reported_dtypes": ("float16", True)},
+        {"reported_dtypes": (("float16", 1),)},
     ],
 )
 def test_a_field_of_the_wrong_type(wrong):

@@ -57,12 +57,14 @@ def run(
     timeout: float,
     env: Mapping[str, str] | None = None,
     is_complete: Callable[[bytes], object] | None = None,
+    began: float | None = None,
 ) -> bytes:
     """The program's stdout, once it has exited with 0 or `is_complete` accepts the output.
 
     Raises a ChildError that begins with `label` if it cannot start, fails or takes too long.
+    The time counts from `began`, by default from now.
     """
-    deadline = time.monotonic() + timeout
+    deadline = (began or time.monotonic()) + timeout
     try:
         process = Popen(
             command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True

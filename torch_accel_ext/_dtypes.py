@@ -9,7 +9,8 @@ _FP8_FNUZ = "float8_e4m3fnuz", "float8_e5m2fnuz"
 _MICROSCALING = "float8_e8m0fnu", "float4_e2m1fn_x2"
 _NARROW = *_FP8, *_FP8_FNUZ, *_MICROSCALING
 _USUAL = "float64", "float32", "float16"
-_ALL = *_USUAL, "bfloat16", *_NARROW
+BY_ARCHITECTURE = "bfloat16", *_NARROW  # The types in which AMD's cards differ.
+_ALL = *_USUAL, *BY_ARCHITECTURE
 
 # The first compute capability that has each type.
 _NVIDIA = {
@@ -24,8 +25,8 @@ _NVIDIA = {
 _OTHERS: dict[str | None, list[tuple[str, tuple[str, ...], tuple[str, ...]]]] = {
     "amd": [
         (r"gfx94[012]$", (*_USUAL, "bfloat16", *_FP8_FNUZ), _ALL),
-        (r"gfx950$", (*_USUAL, "bfloat16", *_FP8, *_MICROSCALING), _ALL),
-        (r"gfx120\w$", (*_USUAL, "bfloat16", *_FP8), _ALL),
+        (r"gfx(950|1250(-strict)?)$", (*_USUAL, "bfloat16", *_FP8, *_MICROSCALING), _ALL),
+        (r"gfx(117[01]|120\w)$", (*_USUAL, "bfloat16", *_FP8), _ALL),
         (r"gfx(90[8a]|11[05]\w)$", (*_USUAL, "bfloat16"), _ALL),
         (r"gfx(90[0269c]|10\d\w)$", _USUAL, _ALL),
         ("", ("float32",), ()),
@@ -50,7 +51,10 @@ def has_hardware(
     name: str,
     architecture: str | None,
     capability: tuple[int, int] | None,
+    reported: tuple[tuple[str, bool | None], ...] | None,
 ) -> bool | None:
+    if dtype in (answers := dict(reported or ())):
+        return answers[dtype]
     if vendor == "nvidia" and dtype in _FP8_FNUZ:
         return False
     if vendor == "nvidia" and capability and dtype in _NVIDIA:

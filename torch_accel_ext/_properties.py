@@ -5,7 +5,7 @@ import inspect
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Any, cast, get_args
+from typing import Any, get_args, get_origin
 from uuid import UUID
 
 import torch
@@ -40,6 +40,8 @@ class DeviceProperties:
         shared_memory_per_block: The most bytes that a kernel can get, with opting in.
         l2_cache_size: In bytes. On XPU it is the last-level cache.
         is_integrated: Whether the device shares its memory with the host.
+        reported_dtypes: What the backend itself knows of floating types, as pairs such as
+            ("float64", False). Ask `supports`, in which these outrank its table.
     """
 
     __module__ = __name__.rpartition(".")[0]
@@ -58,6 +60,7 @@ class DeviceProperties:
     shared_memory_per_block: int | None = None
     l2_cache_size: int | None = None
     is_integrated: bool | None = None
+    reported_dtypes: tuple[tuple[str, bool | None], ...] | None = None
 
     def __post_init__(self) -> None:
         if is_dynamo_compiling():
@@ -82,7 +85,7 @@ class DeviceProperties:
             raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}")
         if not dtype.is_floating_point:
             raise ValueError(f"supports() knows only floating types, and not {dtype}")
-        facts = self.vendor, self.name, self.architecture, self.capability
+        facts = self.vendor, self.name, self.architecture, self.capability, self.reported_dtypes
         return has_hardware(str(dtype).removeprefix("torch."), *facts)
 
     def to_dict(self) -> dict[str, Any]:
@@ -109,7 +112,7 @@ class DeviceProperties:
         return {**vars(self), "uuid": _plain(self.uuid)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also takes release 0.1's state, which has a UUID and fewer fields."""
+        """An earlier release's state has fewer fields, and that of 0.1 a UUID."""
         vars(self).update(state, **{field: _parse(field, state.get(field)) for field in TYPES})
 
 
@@ -122,23 +125,26 @@ TYPES: dict[str, tuple[Any, ...]] = {
 
 def fits(value: object, kind: Any) -> bool:
     """Like isinstance, but a bool is no int, and a tuple's items count."""
-    if parts := get_args(kind):
-        is_sized = isinstance(value, tuple) and len(value) == len(parts)
-        return is_sized and all(map(fits, cast(tuple[object, ...], value), parts))
-    return isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
+    if get_origin(kind) is not tuple:
+        return isinstance(value, kind) and (kind is not int or not isinstance(value, bool))
+    if not isinstance(value, tuple):
+        return False
+    parts = get_args(kind)
+    parts = parts[:1] * len(value) if ... in parts else parts
+    return len(value) == len(parts) and all(map(fits, value, parts))
 
 
 def _plain(value: object) -> object:
     if isinstance(value, _AS_TEXT):
         return str(value)
-    return list(value) if isinstance(value, tuple) else value
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _parse(field: str, value: object) -> Any:
     """The inverse of `_plain`. What it does not recognise is left for the type check."""
     kind = TYPES[field][0]
     if isinstance(value, list) and get_args(kind):
-        return tuple(value)
+        return tuple(tuple(item) if isinstance(item, list) else item for item in value)
     if not (isinstance(value, str) and kind in _AS_TEXT):
         return value
     try:

@@ -4,8 +4,8 @@ The driver reads three variables when it starts:
 
 SIMULATED_CUDA_GPUS   the machine's cards, as `variables` writes them
 SIMULATED_CUDA_LOG    a file that gets the process id of each start
-SIMULATED_CUDA_FAULT  hang, slow, crash, noise, no-pci, pci-error, old, outdated,
-                      or an error code for cuInit
+SIMULATED_CUDA_FAULT  hang, slow, crash, noise, no-pci, pci-error, old, an error code for cuInit,
+                      outdated (a major version before the runtime's) or behind (a minor one)
 """
 
 import ctypes

@@ -214,7 +214,11 @@ int cuInit(unsigned) {
   return start();
 }
 int cuDriverGetVersion(int* version) {
-  *version = env("SIMULATED_CUDA_FAULT") == "outdated" ? 11040 : CUDART_VERSION;
+  const auto fault = env("SIMULATED_CUDA_FAULT");
+  const int major = CUDART_VERSION / 1000 * 1000;
+  *version = fault == "outdated" ? major - 1000 + 20
+      : fault == "behind"        ? major
+                                 : CUDART_VERSION;
   return 0;
 }
 int cuGetErrorString(int error, const char** text) {

@@ -32,7 +32,7 @@ RECORD: Shape = {
     **dict.fromkeys(["device_known", "fake"], (bool, ABSENT)),
     **dict.fromkeys(["visible", "lacks_kernels"], (list, ABSENT)),
     "masks": (dict,),
-    "grant": (dict, ABSENT),
+    **dict.fromkeys(["grant", "overrides"], (dict, ABSENT)),
 }
 
 

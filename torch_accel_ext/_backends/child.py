@@ -1,10 +1,12 @@
 """Asks a short-lived child process, so that the real runtime decides visibility and order."""
 
 import ast
-import functools
+import dataclasses
 import math
 import os
 import re
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +18,17 @@ from .libcuda import ANSWER_MARK, LIFETIME_VARIABLE
 _ANSWER = re.compile(rb"^%s(.*)\n" % ANSWER_MARK.encode(), re.MULTILINE)
 # What decides which libraries and modules a child loads.
 _LOADING = re.compile(r"^(LD_|DYLD_|PYTHON|PATH$)")
-_forgotten = 0
+# The variables as they were last seen. A change replaces this object.
+_latest: dict[Any, Any] | None = None
+_slots: dict[object, "_Slot"] = {}
+
+
+@dataclasses.dataclass
+class _Slot:
+    """One answer, and the lock of each process under which a thread asks for it."""
+
+    answers: list[Any] = dataclasses.field(default_factory=list)
+    locks: dict[int, threading.Lock] = dataclasses.field(default_factory=dict)
 
 
 def is_this_one() -> bool:
@@ -26,15 +38,26 @@ def is_this_one() -> bool:
 
 def forget() -> None:
     """For an answer that holds an error, which may pass."""
-    global _forgotten
-    _forgotten += 1
-    _slot.cache_clear()
+    global _latest
+    _slots.clear()
+    _latest = None
+
+
+def _snapshot() -> dict[Any, Any]:
+    global _latest
+    latest, now = _latest, raw_environment().copy()
+    if latest is None or latest != now:
+        _latest = latest = now
+    return latest
 
 
 def watch() -> Callable[[], bool]:
-    """A function that says whether every answer from now on would still be the kept one."""
-    forgotten, variables = _forgotten, dict(raw_environment())
-    return lambda: _forgotten == forgotten and raw_environment() == variables
+    """A function that says whether every answer from now on would still be the kept one.
+
+    It fails for good once `ask` has seen other variables, even if those change back.
+    """
+    began = _snapshot()
+    return lambda: _latest is began and raw_environment() == began
 
 
 def ask(
@@ -44,22 +67,20 @@ def ask(
     python = _child.interpreter()
     if is_this_one() or not python:
         raise backend.must_start_here("this program has no interpreter to run as a child process")
-    environment = {**os.environ, **(env or {})}
+    environment = {os.fsdecode(name): os.fsdecode(value) for name, value in _snapshot().items()}
+    environment.update(env or {})
     read = (v for v in environment.items() if backend.reads.search(v[0]) or _LOADING.match(v[0]))
-    known = _slot(tuple(arguments), frozenset(read))
-    if not known:
-        output = _child.run(
-            f"the child process that lists {backend.type!r} devices",
-            [python, *arguments],
-            timeout,
-            {**environment, LIFETIME_VARIABLE: str(math.ceil(timeout) + 1)},
-            is_complete=_ANSWER.search,
-        )
-        known.append(ast.literal_eval(_ANSWER.findall(output)[0].decode().strip()))
-    return known[0]
-
-
-@functools.lru_cache(maxsize=32)
-def _slot(*key: object) -> list[Any]:
-    """A place for one answer."""
-    return []
+    slot = _slots.setdefault((*arguments, frozenset(read)), _Slot())
+    label = f"the child process that lists {backend.type!r} devices"
+    lock, began = slot.locks.setdefault(os.getpid(), threading.Lock()), time.monotonic()
+    if not lock.acquire(timeout=timeout):
+        raise _child.ChildError(f"{label} gave no answer within {timeout:g} s")
+    try:
+        if not slot.answers:
+            environment[LIFETIME_VARIABLE] = str(math.ceil(timeout) + 1)
+            command = [python, *arguments]
+            output = _child.run(label, command, timeout, environment, _ANSWER.search, began)
+            slot.answers.append(ast.literal_eval(_ANSWER.findall(output)[0].decode().strip()))
+        return slot.answers[0]
+    finally:
+        lock.release()

@@ -77,10 +77,10 @@ class CudaBackend(TorchCudaBackend):
             return NoAcceleratorError(f"{but} no device was visible when CUDA started{hint}")
         if status != 0:
             return DriverError(f"{but} the driver did not start: {libcuda.explain(status)}")
-        if libcuda.count_if_started():
+        if libcuda.count_if_started() or _is_too_old(libcuda.version()):
             return DriverError(
                 f"{but} cannot use the driver: torch is for CUDA {torch.version.cuda}, "
-                f"and the driver for {libcuda.version()}"
+                f"and the driver for CUDA {libcuda.version()}"
             )
         return DriverError(
             f"{but} only a new process can use the driver: either this one was forked after it "
@@ -108,7 +108,8 @@ class CudaBackend(TorchCudaBackend):
         """Such as "595.45.04 for CUDA 13.2". Only Linux tells the first part."""
         if not libcuda.count_if_started():
             return None
-        return " for ".join(filter(None, [kernel_module_version("nvidia"), libcuda.version()]))
+        parts = kernel_module_version("nvidia"), f"CUDA {libcuda.version()}"
+        return " for ".join(filter(None, parts))
 
     def lacking_kernels(self, devices: list[DeviceProperties]) -> list[str]:
         kinds = {d.architecture: d.capability for d in devices if d.architecture and d.capability}
@@ -138,12 +139,15 @@ class CudaBackend(TorchCudaBackend):
         # torch.cuda.is_available() starts the driver without torch noting it, so ask the driver.
         count = None if self.was_forked_while_starting() else libcuda.count_if_started()
         if count is not None:
-            return [libcuda.describe(index) for index in range(count)]
+            usable = 0 if _is_too_old(libcuda.version()) else count
+            return [libcuda.describe(index) for index in range(usable)]
         if self.has_started():
             return None
         report = libcuda.report() if child.is_this_one() else self._ask_child("report", timeout)
         if report["status"] == libcuda.NO_DRIVER:
             return None
+        if report["rows"] and _is_too_old(report["version"]):
+            return []
         return [libcuda.Device(*row) for row in report["rows"]]
 
     def _properties(self, index: int, found: libcuda.Device) -> DeviceProperties:
@@ -167,6 +171,11 @@ class CudaBackend(TorchCudaBackend):
             l2_cache_size=found.l2_cache_size,
             is_integrated=bool(found.integrated),
         )
+
+
+def _is_too_old(driver: str) -> bool:
+    """CUDA's runtime accepts a driver of its own major version or later, whatever the minor one."""
+    return int(driver.partition(".")[0]) < int((torch.version.cuda or "0").partition(".")[0])
 
 
 def loaded_nccl_version() -> str | None:

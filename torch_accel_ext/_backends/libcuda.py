@@ -133,10 +133,10 @@ def describe(index: int) -> Device:
 
 
 def version() -> str:
-    """The newest CUDA that the driver supports."""
+    """The newest CUDA that the driver supports, such as "12.2". This starts nothing."""
     number = ctypes.c_int()
     ctypes.CDLL(LIBRARY).cuDriverGetVersion(ctypes.byref(number))
-    return f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
+    return f"{number.value // 1000}.{number.value % 1000 // 10}"
 
 
 def explain(status: int) -> str:
@@ -155,4 +155,5 @@ def answer(question: Callable[[], object]) -> None:
 
 def report() -> dict[str, Any]:
     status, count = start(), count_if_started() or 0
-    return {"status": status, "rows": [tuple(describe(index)) for index in range(count)]}
+    rows = [tuple(describe(index)) for index in range(count)]
+    return {"status": status, "rows": rows, "version": version() if rows else None}

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
+from .._dtypes import BY_ARCHITECTURE
 from .._properties import DeviceProperties
 from .module import field
 from .torch_cuda import TorchCudaBackend, kernel_module_version
@@ -48,7 +50,14 @@ class RocmBackend(TorchCudaBackend):
             plain,
             vendor_id=f"GPU-{is_ascii[0].decode()}" if is_ascii else None,
             architecture=(field(found, "gcnArchName", str) or "").partition(":")[0] or None,
+            reported_dtypes=tuple(dict.fromkeys(BY_ARCHITECTURE).items()) if overrides() else None,
         )
+
+
+def overrides() -> dict[str, str]:
+    """The variables that make ROCm report an architecture which a card may not have."""
+    names = (name for name in os.environ if name.startswith("HSA_OVERRIDE_GFX_VERSION"))
+    return {name: value for name in names if (value := os.environ.get(name, "").strip())}
 
 
 def _is_partitioned(address: str | None) -> bool:

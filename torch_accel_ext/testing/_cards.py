@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._backends.xpu import reported_dtypes
 from .._properties import DeviceProperties
 
 _K, _M = 2**10, 2**20
@@ -83,7 +84,7 @@ def _amd(basics: _Basics, architecture: str) -> _Entry:
 
 def _intel(basics: _Basics, units: int, per_block: int, **more: object) -> _Entry:
     """What is not an argument is the same in the captures of all cards."""
-    return _gpu("xpu", "intel", basics, shared_memory_per_block=per_block), {
+    fields = {
         **more,
         "platform_name": "Intel(R) oneAPI Unified Runtime over Level-Zero",
         "vendor": "Intel(R) Corporation",
@@ -94,6 +95,9 @@ def _intel(basics: _Basics, units: int, per_block: int, **more: object) -> _Entr
         "has_fp16": True,
         "has_atomic64": True,
     }
+    dtypes = reported_dtypes(fields)
+    gpu = _gpu("xpu", "intel", basics, shared_memory_per_block=per_block, reported_dtypes=dtypes)
+    return gpu, fields
 
 
 def _apple(name: str, cores: int) -> _Entry:

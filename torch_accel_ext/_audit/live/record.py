@@ -13,6 +13,7 @@ from ... import _resolve
 from ..._backends import BUILT_IN, VISIBILITY_VARIABLES, fake
 from ..._backends.cpu import boot_id
 from ..._backends.cuda import loaded_nccl_version
+from ..._backends.rocm import overrides
 from ..._errors import DriverError, NoAcceleratorError, UnsupportedBackendError
 from ..._text import shorten
 from ..schema import Record
@@ -55,6 +56,7 @@ class OwnRecord:
             "nccl_version": loaded_nccl_version(),
             "lacks_kernels": [],
             "masks": {n: os.environ[n] for n in VISIBILITY_VARIABLES if n in os.environ},
+            "overrides": overrides(),
             "grant": {n: os.environ[n] for n in _GRANT if n in os.environ},
         }
 
