@@ -82,6 +82,15 @@ def test_a_killed_build_and_an_unwritable_home(bare, tmp_path):
     assert "can be written by other users" in cli("build", env=env, status=1).stderr
 
 
+def test_a_cache_that_has_become_read_only_is_passed_over(bare, cache, tmp_path):
+    cache.mkdir(parents=True)
+    cxx = compiler(tmp_path, 'echo "error: in $PWD"; exit 1')
+    script = 'mount --bind -o ro "$HOME" "$HOME" && exec "$0" -m torch_accel_ext build'
+    env = {**bare, "CXX": cxx}
+    failed = run("unshare", "-rm", "sh", "-c", script, sys.executable, env=env, status=1).stderr
+    assert f"error: in {tmp_path}/torch_accel_ext-0/" in failed
+
+
 def test_without_a_compiler(bare, cache):
     env = {**bare, "PATH": "/nonexistent"}
     cause = "no C++ compiler 'c++'; install one"
@@ -119,7 +128,7 @@ def test_a_compiler_that_hangs_is_ended(bare, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "cause"), [("size=64k", "No space left on device"), ("noexec", "mounted noexec")]
+    ("option", "cause"), [("size=64k", "No space left on device"), ("noexec", "Permission denied")]
 )
 def test_a_cache_that_is_full_or_noexec(bare, tmp_path, option, cause):
     (mount := tmp_path / "mount").mkdir()

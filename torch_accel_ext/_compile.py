@@ -38,9 +38,8 @@ _CANNOT_FOLLOW = (
 )
 _OTHER_STREAM = "torch.compile cannot follow the device of another device's stream: pass an index"
 
-# Traced code reads this attribute of `_held`, whose name is this process's own. Code that release
-# 0.2 saved has the same prefix.
-_PROCESS = f"epoch_{os.urandom(8).hex()}"
+# Traced code reads this attribute of `_held`, so that its guards fail in any other process.
+_PROCESS = f"process_{os.urandom(8).hex()}"
 
 
 class _Held:
@@ -56,7 +55,7 @@ class _Held:
         if kind == "uuid":
             return UUID(rest)
         # torch reads a saved guard's value anew on loading. A new value each time makes it fail.
-        if kind == "epoch":
+        if kind == "process":
             return os.urandom(8).hex()
         if kind == "reader":
             return lambda: os.urandom(8).hex()

@@ -141,8 +141,6 @@ class _PythonOps:
 
 def _define_ops() -> Callable[..., None]:
     """Returns the function that tells the ops whom to ask."""
-    if hasattr(torch.ops.torch_accel_ext, "get_device_name"):  # A copy of release 0.2 has.
-        return lambda ask: None
     if _native.extension:
         _native.extension.define_ops()
     return (_native.extension or _PythonOps()).reset

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 from types import ModuleType
 
@@ -19,9 +18,9 @@ from .._text import shorten
 from . import binary
 from .binary import BuildError
 
-_ABANDONED_AFTER = 24 * 3600
 _BUILT = re.compile(rb"^torch_accel_ext: built", re.MULTILINE)
-_ROOM = 8 * 2**20
+_ELSEWHERE = "; set TORCH_EXTENSIONS_DIR to a folder that has room and is not mounted noexec"
+_OF_THE_FOLDER = re.compile("No space left on device|Disk quota exceeded|Permission denied")
 # torch writes paths into ninja's file and a shell's command line without escaping these.
 _UNESCAPED = re.compile(r"[:$|\n]")
 
@@ -31,7 +30,7 @@ def open_or_build() -> ModuleType:
     if module := binary.open_existing():
         return module
     _compiler_command()  # Without a compiler, leave no folder behind.
-    target = _usable_folder() / binary.name()
+    target = _writable_folder() / binary.name()
     with contextlib.ExitStack() as stack:
         # The lock spares ranks from all compiling. Builds are safe without it, so it may fail.
         with contextlib.suppress(OSError, NotImplementedError):  # A timeout is an OSError.
@@ -42,7 +41,7 @@ def open_or_build() -> ModuleType:
         try:
             return binary.open_file(compile_into(target.parent))
         except (ImportError, OSError) as error:
-            raise BuildError(f"cannot store and open {target}: {error}") from error
+            raise BuildError(f"cannot store and open {target}: {error}{_ELSEWHERE}") from error
 
 
 def compile_into(folder: Path) -> Path:
@@ -64,11 +63,14 @@ def compile_into(folder: Path) -> Path:
             command = [str(part) for part in (_child.interpreter(), *arguments)]
             _child.run("the build", command, _limit(), variables, _BUILT.search)
         except _child.ChildError as error:
-            cause = re.search(
-                r".*(error:|error C\d+:|No space left|quota exceeded).*", error.output or ""
-            )
-            message = f"the build failed: {shorten(cause[0], 300)}" if cause else str(error)
-            raise BuildError(message, error.output or "") from None
+            output = error.output or ""
+            if cause := _OF_THE_FOLDER.search(output):
+                message = f"cannot build in {place}: {cause[0]}{_ELSEWHERE}"
+            elif cause := re.search(r".*error( C\d+)?:.*", output):
+                message = f"the build failed: {shorten(cause[0], 300)}"
+            else:
+                message = str(error)
+            raise BuildError(message, output) from None
         return store(binary.sealed(Path(scratch, f"_C{binary.SUFFIX}").read_bytes()), folder)
 
 
@@ -106,27 +108,18 @@ def _compiler_command() -> list[str]:
 
 
 def _scratch(parent: Path) -> "tempfile.TemporaryDirectory[str]":
-    """A private folder. Those that killed builds left behind are removed first."""
     prefix = "torch_accel_ext-build-"
-    for folder in parent.glob(f"{prefix}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER:
-                shutil.rmtree(folder)
     return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
 
 
-def _usable_folder() -> Path:
+def _writable_folder() -> Path:
     problems = []
     for folder in binary.cache_folders():
         try:
             folder.mkdir(0o700 if folder == binary.last_resort() else 0o777, True, exist_ok=True)
             if not binary.is_trusted(folder):
                 raise OSError(0, "it can be written by other users")
-            with tempfile.NamedTemporaryFile(dir=folder) as trial:
-                os.chmod(trial.name, 0o700)
-                if not os.access(trial.name, os.X_OK):
-                    raise OSError(0, "its file system is mounted noexec")
-                trial.write(bytes(_ROOM))  # Unlike the free space, this also finds a quota.
+            tempfile.TemporaryFile(dir=folder).close()
             return folder
         except OSError as error:
             problems.append(f"{folder} ({error.strerror})")
