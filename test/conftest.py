@@ -14,6 +14,7 @@ import sysconfig
 import tempfile
 import traceback
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,10 @@ import simulated_cuda
 import warm_python
 from helpers import ROOT, cli
 
+if not importlib.util.find_spec("torch_accel_ext"):  # It is not installed, so test the checkout.
+    sys.path.append(str(ROOT))
+if Path(importlib.util.find_spec("torch_accel_ext").origin).parent.parent == ROOT:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))
 if simulated_cuda.include_dirs():
     simulated_cuda.load()
 # Or torch.compile starts up to five Pythons in a test, to find the CPU's vector instructions.
@@ -106,6 +111,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "xdist_group: tests that share builds run in one worker")
     # pytest-xdist's threads are idle while we fork.
     config.addinivalue_line("filterwarnings", "ignore:.*multi-threaded.*fork:DeprecationWarning")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU may have nothing but torch and pytest, which these tests alone need."""
+    if config.option.markexpr.strip() == "hardware" and collection_path.is_file():
+        return collection_path.name != "test_hardware.py" or None
+    return None
 
 
 def pytest_collection(session):

@@ -42,7 +42,7 @@ NVIDIA_CHECKS = {
             assert accel.find_device(theirs.uuid) == ours.device
     """,
     "against nvidia-smi": """
-        subprocess.run([sys.executable, "-m", "torch_accel_ext", "verify"], check=True)
+        subprocess.run([sys.executable, "-m", "torch_accel_ext", "verify", "--json"], check=True)
         for ours in accel.list_devices():
             assert f"(UUID: {ours.vendor_id})" in smi("-L")
             if ours.vendor_id.startswith("GPU-"):

@@ -6,8 +6,6 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from tabulate import tabulate
-
 from .._text import printable
 
 SIMULATED = "These devices are simulated."
@@ -30,5 +28,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from tabulate import tabulate  # The commands that print no table run without it.
+
     cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
     print(tabulate(cells, headers, disable_numparse=True))
