@@ -1,6 +1,6 @@
 // The Python module, described in _C.pyi. It converts values and nothing else.
 
-#include "memo.h"
+#include "query/memo.h"
 
 namespace torch_accel_ext {
 namespace {

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import _releases  # noqa: F401  It goes first, to refuse a torch that is too old.
+from ._support import releases  # noqa: F401  It goes first, to refuse a torch that is too old.
+
+# isort: split
 from ._api import (
     Device,
     current_accelerator,

@@ -6,17 +6,20 @@ from uuid import UUID
 
 import torch
 
-from . import _backends, _compile, _identifiers, _memo, _native, _resolve, _torch_private
+from . import _backends, _native
 from ._backends.base import TIMEOUT
 from ._backends.registered import registrations
-from ._child import check_timeout
+from ._dynamo import queries
 from ._properties import DeviceProperties
-from ._torch_private import never_compiled, traced_as
+from ._query import finding, memo, resolving
+from ._support import marks
+from ._support.marks import never_compiled, traced_as
+from ._support.processes import check_timeout
 
 Device: TypeAlias = torch.device | str | int | torch.cuda.device | torch.xpu.device | None
 
 
-@traced_as(_compile.name)
+@traced_as(queries.name)
 def current_device_name() -> str:
     """Return the hardware name of this thread's current device, such as "NVIDIA H100 80GB HBM3".
 
@@ -27,10 +30,10 @@ def current_device_name() -> str:
         NoAcceleratorError: There is no accelerator, no driver or no visible device.
         UnsupportedBackendError: The backend cannot name its devices.
     """
-    return _memo.name()
+    return memo.name()
 
 
-@traced_as(_compile.name)
+@traced_as(queries.name)
 def get_device_name(device: Device = None) -> str:
     """Return the hardware name of a device. For "cpu" it is the processor's model name.
 
@@ -47,28 +50,28 @@ def get_device_name(device: Device = None) -> str:
         ValueError: The index is out of range, the string is malformed or the type is absent.
         TypeError: `device` has another type.
     """
-    return _memo.name(device)
+    return memo.name(device)
 
 
-@traced_as(_compile.uuid)
+@traced_as(queries.uuid)
 def get_device_uuid(device: Device = None) -> UUID | None:
     """Return a device's UUID, or None if it has none. Under MIG it is the instance's.
 
     The argument and errors are those of `get_device_name`. This too starts the device's runtime.
     """
-    return _memo.uuid(device)
+    return memo.uuid(device)
 
 
-@traced_as(_compile.properties)
+@traced_as(queries.properties)
 def get_device_properties(device: Device = None) -> DeviceProperties:
     """Return all that the backend says of a device.
 
     The argument and errors are those of `get_device_name`. This too starts the device's runtime.
     """
-    return _memo.properties(device)
+    return memo.properties(device)
 
 
-@traced_as(_compile.listing)
+@traced_as(queries.listing)
 def list_devices(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
     """Describe every visible device of the current accelerator; none if there is no accelerator.
 
@@ -85,19 +88,19 @@ def list_devices(*, timeout: float = TIMEOUT) -> list[DeviceProperties]:
     """
     if timeout is not TIMEOUT:
         check_timeout(timeout)
-    return [*_memo.listing(timeout)]
+    return [*memo.listing(timeout)]
 
 
-@traced_as(_compile.count)
+@traced_as(queries.count)
 def device_count() -> int:
     """Return the length of `list_devices()`. It is as safe before a fork, and has its errors."""
-    return len(_memo.listing(TIMEOUT))
+    return len(memo.listing(TIMEOUT))
 
 
-@traced_as(_compile.is_available)
+@traced_as(queries.is_available)
 def is_available() -> bool:
     """Return whether `list_devices()` has any. It is as safe before a fork, and has its errors."""
-    return len(_memo.listing(TIMEOUT)) > 0
+    return len(memo.listing(TIMEOUT)) > 0
 
 
 @never_compiled
@@ -114,10 +117,10 @@ def find_device(identifier: object, *, timeout: float = TIMEOUT) -> torch.device
         ValueError: Several match, or the identifier is empty.
     """
     check_timeout(timeout)
-    return _identifiers.find(identifier, timeout)
+    return finding.find(identifier, timeout)
 
 
-@traced_as(_compile.accelerator)
+@traced_as(queries.accelerator)
 def current_accelerator(check_available: bool = False) -> torch.device | None:
     """Return the accelerator's device type as torch does, or "xla" once torch_xla is imported.
 
@@ -130,13 +133,13 @@ def current_accelerator(check_available: bool = False) -> torch.device | None:
     return None if check_available and not is_available() else _backends.accelerator()
 
 
-@traced_as(_compile.is_accelerator)
+@traced_as(queries.is_accelerator)
 def is_accelerator(device: Device) -> bool:
     """Return whether a device's type is one of torch's accelerator types, present or not.
 
     XLA counts only while it is the current accelerator. This starts no runtime.
     """
-    return _resolve.is_accelerator(device)
+    return resolving.is_accelerator(device)
 
 
 def register_backend(
@@ -155,12 +158,12 @@ def register_backend(
             called from several threads at once.
         count: Returns the number of devices. By default the backend's own count is used.
     """
-    key = _resolve.bare_type(device_type)
+    key = resolving.bare_type(device_type)
     if not callable(describe):
         raise TypeError(f"describe must be callable, not {describe!r}")
     if count is not None and not callable(count):
         raise TypeError(f"count must be callable or None, not {count!r}")
-    with _memo.changing(for_good=True):
+    with memo.changing(for_good=True):
         registrations[key] = describe, count
 
 
@@ -180,4 +183,4 @@ def install() -> None:
     """
     for function in (current_device_name, get_device_name, get_device_uuid):
         vars(torch.accelerator).setdefault(function.__name__, function)
-    _torch_private.add_name_binding(current_device_name)
+    marks.add_name_binding(current_device_name)

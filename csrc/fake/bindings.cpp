@@ -4,7 +4,7 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
-#include "../memo.h"
+#include "../query/memo.h"
 #include "fake.h"
 
 namespace torch_accel_ext {

@@ -1,6 +1,6 @@
 // The parts of c10d that Python cannot make or read on every release.
 
-#include "../memo.h"
+#include "../query/memo.h"
 
 #ifndef WITHOUT_DISTRIBUTED
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from .._text import shorten
+from .._support.text import shorten
 from . import identity
 from .hosts import Host
 from .ranges import counted, host_list

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from .._backends import BUILT_IN
-from .._text import shorten
+from .._support.text import shorten
 from .schema import Record
 
 _Key = TypeVar("_Key", bound=Hashable)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from .._text import shorten
+from .._support.text import shorten
 
 SCHEMA_VERSION = 1
 Record: TypeAlias = dict[str, Any]

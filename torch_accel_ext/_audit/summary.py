@@ -4,7 +4,7 @@ import collections
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from .._text import shorten
+from .._support.text import shorten
 from . import identity
 from .hosts import Host
 from .ranges import counted, host_list, phrase

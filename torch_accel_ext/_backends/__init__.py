@@ -2,8 +2,8 @@
 
 import torch
 
-from .._torch_private import never_compiled
-from .._torchs_accelerator import privateuse1_name, torchs_accelerator
+from .._support.accelerator import privateuse1_name, torchs_accelerator
+from .._support.marks import never_compiled
 from . import fake, xla
 from .base import TIMEOUT, Backend
 from .cpu import CpuBackend

@@ -9,7 +9,7 @@ import torch
 
 from .._errors import UnsupportedBackendError
 from .._properties import DeviceProperties
-from .._torch_private import dynamo_guards_on
+from .._support.marks import dynamo_guards_on
 
 # How many seconds a child process may take to list the devices, unless the caller says.
 TIMEOUT = 60.0
@@ -21,7 +21,7 @@ def only_device() -> int:
 
 
 class Backend:
-    """Describes the devices of one type. It is cheap to make, and `_resolve` keeps its answers."""
+    """Describes the devices of one type. It is cheap to make, and `_query` keeps its answers."""
 
     serves: ClassVar[str | None] = None  # The device type, or None for any.
     vendor: ClassVar[str | None] = None

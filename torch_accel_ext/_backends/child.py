@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .. import _child
-from .._torch_private import raw_environment
+from .._support import processes
+from .._support.marks import raw_environment
 from .base import Backend
 from .libcuda import ANSWER_MARK, LIFETIME_VARIABLE
 
@@ -64,7 +64,7 @@ def ask(
     backend: Backend, arguments: Sequence[str], timeout: float, env: Mapping[str, str] | None = None
 ) -> Any:
     """What `python *arguments` passes to `answer`. Kept while the variables it reads stay."""
-    python = _child.interpreter()
+    python = processes.interpreter()
     if is_this_one() or not python:
         raise backend.must_start_here("this program has no interpreter to run as a child process")
     environment = {os.fsdecode(name): os.fsdecode(value) for name, value in _snapshot().items()}
@@ -74,12 +74,12 @@ def ask(
     label = f"the child process that lists {backend.type!r} devices"
     lock, began = slot.locks.setdefault(os.getpid(), threading.Lock()), time.monotonic()
     if not lock.acquire(timeout=timeout):
-        raise _child.ChildError(f"{label} gave no answer within {timeout:g} s")
+        raise processes.ChildError(f"{label} gave no answer within {timeout:g} s")
     try:
         if not slot.answers:
             environment[LIFETIME_VARIABLE] = str(math.ceil(timeout) + 1)
             command = [python, *arguments]
-            output = _child.run(label, command, timeout, environment, _ANSWER.search, began)
+            output = processes.run(label, command, timeout, environment, _ANSWER.search, began)
             slot.answers.append(ast.literal_eval(_ANSWER.findall(output)[0].decode().strip()))
         return slot.answers[0]
     finally:

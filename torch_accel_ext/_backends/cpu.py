@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from .. import _child
 from .._properties import DeviceProperties
-from .._text import clean
+from .._support import processes
+from .._support.text import clean
 from .base import TIMEOUT, Backend
 
 
@@ -47,7 +47,7 @@ def boot_id() -> str | None:
 def name_from_sysctl() -> str:
     """The chip's name on macOS."""
     command = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-    return clean(_child.run("sysctl", command, TIMEOUT))
+    return clean(processes.run("sysctl", command, TIMEOUT))
 
 
 def _model_name() -> str:

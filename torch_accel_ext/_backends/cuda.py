@@ -11,10 +11,10 @@ from uuid import UUID
 
 import torch
 
-from .. import _torch_private
 from .._errors import DriverError, NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties, canonical_pci_address
-from .._text import clean
+from .._support import marks
+from .._support.text import clean
 from . import child, libcuda
 from .base import TIMEOUT, only_device
 from .module import read_uuid
@@ -57,9 +57,7 @@ class CudaBackend(TorchCudaBackend):
 
     def _is_available(self) -> bool:
         # torch would call cuInit too, unless it was torch that called it in the parent.
-        is_risky = libcuda.parent_may_have_started() and not _torch_private.is_in_bad_fork(
-            self.module
-        )
+        is_risky = libcuda.parent_may_have_started() and not marks.is_in_bad_fork(self.module)
         if is_risky and self._driver_status() not in (0, libcuda.NO_DRIVER, None):
             return False
         return super()._is_available()
@@ -113,7 +111,7 @@ class CudaBackend(TorchCudaBackend):
 
     def lacking_kernels(self, devices: list[DeviceProperties]) -> list[str]:
         kinds = {d.architecture: d.capability for d in devices if d.architecture and d.capability}
-        return sorted(name for name, pair in kinds.items() if not _torch_private.has_kernels(*pair))
+        return sorted(name for name, pair in kinds.items() if not marks.has_kernels(*pair))
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
         devices = self._devices(timeout)

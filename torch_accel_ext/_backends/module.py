@@ -9,12 +9,13 @@ from uuid import UUID
 
 import torch
 
-from .. import _child, _native, _torch_private
+from .. import _native
 from .._errors import NoAcceleratorError
 from .._properties import TYPES, DeviceProperties, canonical_pci_address, fits
-from .._releases import RELEASE
-from .._text import clean
-from .._torchs_accelerator import torchs_accelerator
+from .._support import marks, processes
+from .._support.accelerator import torchs_accelerator
+from .._support.releases import RELEASE
+from .._support.text import clean
 from . import child
 from .base import Backend, only_device
 
@@ -62,7 +63,7 @@ class ModuleBackend(Backend):
 
     def is_present(self) -> bool:
         return self._is_torchs_accelerator() or (
-            hasattr(self.module, "device_count") and _torch_private.is_built(self.module)
+            hasattr(self.module, "device_count") and marks.is_built(self.module)
         )
 
     def _is_available(self) -> bool:
@@ -83,7 +84,7 @@ class ModuleBackend(Backend):
         try:
             if not self._is_available():
                 raise self.why_empty()
-            if _torch_private.is_in_bad_fork(self.module):
+            if marks.is_in_bad_fork(self.module):
                 raise self._bad_fork()
             self._initialize()
             if self._count() == 0:
@@ -96,7 +97,7 @@ class ModuleBackend(Backend):
         return self.serves is None  # Some plug-ins do. torch's own backends do not.
 
     def _initialize(self) -> None:
-        if initialize := _torch_private.initializer(self.module):
+        if initialize := marks.initializer(self.module):
             initialize()
 
     def was_forked_while_starting(self) -> bool:
@@ -115,7 +116,7 @@ class ModuleBackend(Backend):
                 torch.accelerator.current_device_index()
                 return torch.accelerator.current_device_index
             if self.type == "tpu" and hasattr(self.module, "current_device"):
-                return _torch_private.current_device_through_torch
+                return marks.current_device_through_torch
         return getattr(self.module, "current_device", only_device)
 
     def _count(self) -> int | None:
@@ -180,7 +181,7 @@ class ModuleBackend(Backend):
 
     def needs_start(self) -> bool:
         """Whether there is any sign of a runtime that a query would start."""
-        can_start = _torch_private.initializer(self.module) is not None
+        can_start = marks.initializer(self.module) is not None
         return can_start or self.type in _EXCLUSIVE or hasattr(self.module, "is_initialized")
 
     def watch_listing(self) -> Callable[[], bool] | None:
@@ -205,7 +206,7 @@ class ModuleBackend(Backend):
         if source == "__main__" or getattr(sys.modules.get(source), "__spec__", None) is None:
             raise self.must_start_here("a child process cannot import their device module")
         arguments = ["-m", f"{__package__}.module_child", self.type, source]
-        records = child.ask(self, arguments, timeout, _child.python_variables())
+        records = child.ask(self, arguments, timeout, processes.python_variables())
         if records is None:
             raise self.must_start_here(f"importing {source!r} does not set them up in a child")
         return [DeviceProperties.from_dict(record) for record in records]

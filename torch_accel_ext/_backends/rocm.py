@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from .._dtypes import BY_ARCHITECTURE
 from .._properties import DeviceProperties
+from .._properties.dtypes import BY_ARCHITECTURE
 from .module import field
 from .torch_cuda import TorchCudaBackend, kernel_module_version
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from .. import _torch_private
 from .._properties import DeviceProperties
-from .._releases import RELEASE
-from .._text import clean
+from .._support import marks
+from .._support.releases import RELEASE
+from .._support.text import clean
 from .module import ModuleBackend, field, read_uuid
 
 
@@ -32,7 +32,7 @@ class TorchCudaBackend(ModuleBackend):
         return super().index_reader() if RELEASE >= (2, 9) else torch.cuda.current_device
 
     def _count(self) -> int:
-        return _torch_private.cuda_runtime_count()
+        return marks.cuda_runtime_count()
 
     def count_without_starting(self, timeout: float) -> int:
         return len(self.list_without_starting(timeout))

@@ -15,8 +15,8 @@ from typing import NoReturn
 import torch
 
 from .._api import has_extension
-from .._child import check_timeout
-from .._text import printable
+from .._support.processes import check_timeout
+from .._support.text import printable
 from .._version import __version__
 from ..testing import simulate
 from . import auditing, building, listing, reading, verifying

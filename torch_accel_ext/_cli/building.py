@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from .._native import binary, build
-from .._text import printable
+from .._support.text import printable
 
 
 def run(options: argparse.Namespace) -> int:

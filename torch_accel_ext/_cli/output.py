@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from .._text import printable
+from .._support.text import printable
 
 SIMULATED = "These devices are simulated."
 FAKE = "These devices are fake."

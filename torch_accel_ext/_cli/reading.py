@@ -5,7 +5,7 @@ import json
 import re
 
 from .._audit.report import AuditReport
-from .._text import printable
+from .._support.text import printable
 from .output import FAKE, SIMULATED, notice, print_json
 
 # To Slurm, other names would be a list, a range, a file, an option, or every node.

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from .._backends import fake
+from .._backends.vendor_tools import TOOLS, Entry, ask_tool, entry_for, vendor_of
 from .._properties import DeviceProperties
-from .._vendor_tools import TOOLS, Entry, ask_tool, entry_for, vendor_of
 from .listing import visible_devices
 from .output import notice, print_json, print_table
 

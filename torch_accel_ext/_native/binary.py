@@ -14,7 +14,7 @@ from types import ModuleType
 
 import torch
 
-from .._torch_private import pybind_abi
+from .._support.marks import pybind_abi
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, beside it in a checkout.

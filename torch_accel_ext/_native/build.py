@@ -13,8 +13,8 @@ from types import ModuleType
 import filelock
 import torch
 
-from .. import _child
-from .._text import shorten
+from .._support import processes
+from .._support.text import shorten
 from . import binary
 from .binary import BuildError
 
@@ -52,7 +52,7 @@ def compile_into(folder: Path) -> Path:
         raise BuildError(f"ninja cannot build in a path with ':', '$' or '|', such as {folder}")
     variables = {
         **os.environ,
-        **_child.python_variables(),
+        **processes.python_variables(),
         "CUDA_VISIBLE_DEVICES": "",  # Importing cpp_extension starts the driver.
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     }
@@ -60,9 +60,9 @@ def compile_into(folder: Path) -> Path:
         arguments = [binary.COMPILER, binary.SOURCES, scratch, *_compiler_command()]
         try:
             # A process that ignores SIGCHLD never learns the exit status.
-            command = [str(part) for part in (_child.interpreter(), *arguments)]
-            _child.run("the build", command, _limit(), variables, _BUILT.search)
-        except _child.ChildError as error:
+            command = [str(part) for part in (processes.interpreter(), *arguments)]
+            processes.run("the build", command, _limit(), variables, _BUILT.search)
+        except processes.ChildError as error:
             output = error.output or ""
             if cause := _OF_THE_FOLDER.search(output):
                 message = f"cannot build in {place}: {cause[0]}{_ELSEWHERE}"
@@ -85,7 +85,7 @@ def store(content: bytes, folder: Path) -> Path:
 def _limit() -> float:
     text = os.environ.get("TORCH_ACCEL_EXT_BUILD_TIMEOUT") or "600"
     try:
-        _child.check_timeout(float(text))
+        processes.check_timeout(float(text))
     except ValueError as error:
         raise BuildError(f"TORCH_ACCEL_EXT_BUILD_TIMEOUT is wrong: {error}") from None
     return float(text)
@@ -93,7 +93,7 @@ def _limit() -> float:
 
 def _compiler_command() -> list[str]:
     """Raises a BuildError if anything that a build needs is missing."""
-    if not _child.interpreter():
+    if not processes.interpreter():
         raise BuildError(
             "a frozen program cannot compile, nor can any without a Python; ship the binary"
         )

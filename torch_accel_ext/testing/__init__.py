@@ -1,7 +1,7 @@
 """Fake and simulated devices, a catalogue of real cards, and the vendors' tools as ground truth."""
 
-from .._vendor_tools import get_gpu_name
-from ._cards import CARDS, card
+from .._backends.vendor_tools import get_gpu_name
+from ._cards.catalogue import CARDS, card
 from ._fake import FakeDevices, fake_devices, reset
 from ._machine.refusals import NeedsRealDeviceError
 from ._simulate import simulate

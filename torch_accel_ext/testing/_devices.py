@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from .._properties import DeviceProperties
-from .._resolve import MAX_DEVICES
+from .._query.resolving import MAX_DEVICES
 
 
 def describe_all(devices: Iterable[str | DeviceProperties]) -> list[DeviceProperties]:

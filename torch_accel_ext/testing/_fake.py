@@ -6,9 +6,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from .. import _backends, _epoch, _memo, _native, _resolve
+from .. import _backends, _native
 from .._backends import fake, module
 from .._properties import DeviceProperties
+from .._query import epoch, memo, resolving
 from ._decorating import decorate
 from ._devices import describe_all
 from ._machine import stack
@@ -29,7 +30,7 @@ class FakeDevices(contextlib.ContextDecorator):
         self._entries: list[tuple[fake.FakeBackend, stack.Layer | None]] = []
 
     def __enter__(self) -> "FakeDevices":
-        with stack.lock, _memo.changing():
+        with stack.lock, memo.changing():
             device_type = self._type or _backends.accelerator()
             backend = fake.FakeBackend(
                 device_type or torch.device("cuda"), self._devices, device_type is not None
@@ -45,7 +46,7 @@ class FakeDevices(contextlib.ContextDecorator):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with stack.lock, _memo.changing():
+        with stack.lock, memo.changing():
             backend, layer = self._entries.pop()
             fake.entered.remove(backend)
             if layer:
@@ -63,7 +64,7 @@ class FakeDevices(contextlib.ContextDecorator):
         if index not in range(count := len(self._devices)):
             raise ValueError(f"cannot select device {index}: the number of fake devices is {count}")
         backend, layer = self._entries[-1]
-        with _epoch.changing():
+        with epoch.changing():
             backend.selected = index
             if layer and layer.machine:
                 layer.machine.select_everywhere(index)
@@ -87,7 +88,7 @@ def fake_devices(
             this package sees them.
     """
     described = describe_all(devices)
-    chosen = _own_type(described) if device_type is None else _resolve.bare_type(device_type)
+    chosen = _own_type(described) if device_type is None else resolving.bare_type(device_type)
     if patch_torch:
         check_for_torch(chosen, described)
     return FakeDevices(chosen, fake.Cards(described), patch_torch)
@@ -110,5 +111,5 @@ def _own_type(devices: list[DeviceProperties]) -> torch.device | None:
 
 def reset() -> None:
     """Forget every answer that this package remembers. Registered backends and fakes stay."""
-    with _memo.changing(for_good=True):
+    with memo.changing(for_good=True):
         module.forget()

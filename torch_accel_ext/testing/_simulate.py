@@ -10,7 +10,7 @@ from .. import _native
 from .._api import register_backend
 from .._backends.fake import Cards
 from .._properties import DeviceProperties
-from .._torchs_accelerator import privateuse1_name
+from .._support.accelerator import privateuse1_name
 from ._devices import describe_all
 from ._machine import compiling, sim_module, stack, tensors
 from ._machine.machine import NativeMachine

@@ -13,10 +13,10 @@ import torch
 from .. import _native
 from .._backends.fake import Cards
 from .._properties import DeviceProperties
-from .._resolve import MAX_DEVICES
-from .._text import printable
-from . import _slots
-from ._cards import CARDS, card
+from .._query.resolving import MAX_DEVICES
+from .._support.text import printable
+from ._cards import slots
+from ._cards.catalogue import CARDS, card
 from ._fake import FakeDevices, check_for_torch
 
 VARIABLE = "TORCH_ACCEL_EXT_FAKE_DEVICES"
@@ -47,7 +47,7 @@ def start(text: str) -> str:
     # torch imports this after its plug-ins, and its GPU kernels would then hide ours.
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("torch._native")
-    cards = Cards(_slots.fit(installed), _slots.visible)
+    cards = Cards(slots.fit(installed), slots.visible)
     _block.enter_context(FakeDevices(torch.device(installed[0].device.type), cards, True))
     description = ", ".join(
         _describe(gpu, len([*run])) for gpu, run in itertools.groupby(installed)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
-from ..._text import shorten
+from ..._support.text import shorten
 from .. import identity
 from ..identity import group
 from ..ranges import counted

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from ..._text import shorten
+from ..._support.text import shorten
 from .. import identity
 from ..identity import MOST_OF_A_KIND
 from ..ranges import host_list, phrase

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from ..._text import shorten
+from ..._support.text import shorten
 from .. import identity
 from ..hosts import Host
 from ..schema import Record

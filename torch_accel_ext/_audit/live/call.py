@@ -15,8 +15,8 @@ from typing import Any, Literal, TypeAlias
 import torch.distributed as dist
 
 from ..._api import Device
-from ..._child import check_timeout
-from ..._resolve import split
+from ..._query.resolving import split
+from ..._support.processes import check_timeout
 from ..judging import Process, Rules, Turnout, judge
 from ..report import AuditReport, Finding, decode, encode
 from . import launchers

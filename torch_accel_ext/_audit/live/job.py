@@ -15,8 +15,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._properties import fits
-from ..._text import shorten
-from ..._torch_private import default_store
+from ..._support.marks import default_store
+from ..._support.text import shorten
 from . import launchers
 from .deadline import Deadline
 

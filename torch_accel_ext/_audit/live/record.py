@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import torch
 
-from ... import _resolve
 from ..._backends import BUILT_IN, VISIBILITY_VARIABLES, fake
 from ..._backends.cpu import boot_id
 from ..._backends.cuda import loaded_nccl_version
 from ..._backends.rocm import overrides
 from ..._errors import DriverError, NoAcceleratorError, UnsupportedBackendError
-from ..._text import shorten
+from ..._query import resolving
+from ..._support.text import shorten
 from ..schema import Record
 from . import launchers
 from .deadline import TOO_LATE, Deadline, call_in_time, is_from_a_signal
@@ -90,8 +90,8 @@ class OwnRecord:
 
     def _own(self, device: object, is_alone: bool) -> Record:
         """Only this thread knows its current device. What is apt to hang runs in another."""
-        remembered, index = _resolve.locate(0 if device is BY_LOCAL_RANK else device)
-        devices = self._devices = _resolve.Devices(remembered.type)  # It remembers nothing yet.
+        remembered, index = resolving.locate(0 if device is BY_LOCAL_RANK else device)
+        devices = self._devices = resolving.Devices(remembered.type)  # It remembers nothing yet.
         backend, seconds = devices.backend, self._deadline.until_cutoff()
         self._value["device_type"] = backend.type
         call_in_time(lambda: backend.start_driver(max(seconds, 0) + 1), seconds)
@@ -102,7 +102,7 @@ class OwnRecord:
 
         def describe() -> Record:
             count, own, is_known = backend.count(), index, True
-            self._count = min(count or 0, _resolve.MAX_DEVICES) * (backend.type != "cpu")
+            self._count = min(count or 0, resolving.MAX_DEVICES) * (backend.type != "cpu")
             if device is BY_LOCAL_RANK and count != 1:
                 local_rank = self.value["local_rank"]
                 local_rank = 0 if local_rank is None and is_alone else local_rank

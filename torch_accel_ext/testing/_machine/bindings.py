@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._releases import RELEASE
-from ..._torch_private import never_compiled
-from . import messages, refusals, streams
+from ..._support.marks import never_compiled
+from ..._support.releases import RELEASE
+from . import refusals, streams
+from .distributed import messages
 from .machine import Machine
 from .patches import ABSENT, Patches
 from .properties import TorchProperties

@@ -8,7 +8,8 @@ import torch
 
 from ... import _native
 from ..._backends.fake import Cards
-from . import dtypes, host, refusals
+from . import host, refusals
+from .operators import dtypes
 
 _VENDORS = {"cuda": "nvidia", "xpu": "intel", "mps": "apple"}
 # The order of csrc/fake/fake.h, each with the names that torch has for it.

@@ -7,8 +7,8 @@ import torch
 
 from ... import _native
 from ..._backends.fake import Cards
-from .._cards import CARDS
-from . import dtypes
+from .._cards.catalogue import CARDS
+from .operators import dtypes
 
 
 class NeedsRealDeviceError(RuntimeError):

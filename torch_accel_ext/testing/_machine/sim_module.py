@@ -5,8 +5,8 @@ import sys
 import torch
 
 from ..._api import Device, get_device_name, get_device_properties
-from ..._resolve import split
-from ..._torchs_accelerator import privateuse1_name
+from ..._query.resolving import split
+from ..._support.accelerator import privateuse1_name
 from . import tensors
 from .machine import NativeMachine
 

@@ -11,20 +11,12 @@ import torch
 
 from ... import _native
 from ..._backends.fake import Cards
-from ..._torch_private import is_built
-from . import (
-    bindings,
-    caches,
-    compiling,
-    cuda_extras,
-    distributed,
-    refusals,
-    tensors,
-    triton_kernels,
-    without_extension,
-)
+from ..._support.marks import is_built
+from . import bindings, caches, compiling, cuda_extras, refusals, tensors, without_extension
+from .distributed import dispatch
 from .machine import Machine, NativeMachine
 from .patches import Patches
+from .triton import launching
 
 TYPES = "cuda", "xpu", "mps"
 # The names in torch.version, each with its vendor and a value for a wheel of another vendor.
@@ -150,8 +142,8 @@ def _show(patches: Patches, machine: Machine, wheel: _Wheel) -> None:
         cuda_extras.show(patches, machine, wheel.is_built["cuda"])
     if machine.cards.installed:
         compiling.generate_no_code(patches)
-        triton_kernels.install(patches, machine)
-        distributed.install(patches, machine)
+        launching.install(patches, machine)
+        dispatch.install(patches, machine)
         bindings.profile_only_the_cpu(patches)
     if graph := getattr(torch.accelerator, "Graph", None):
         patches.set(graph, __new__=refusals.refuser("torch.accelerator.Graph"))

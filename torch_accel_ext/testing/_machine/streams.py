@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._releases import RELEASE
+from ..._support.releases import RELEASE
 from . import refusals
 from .patches import Patches
 

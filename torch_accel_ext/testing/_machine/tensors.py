@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._releases import RELEASE
-from . import kernels, operators, refusals
+from ..._support.releases import RELEASE
+from . import refusals
 from .machine import NativeMachine
+from .operators import kernels, routing
 from .patches import Patches
 
 # The last of a type has that type's tensors.
@@ -20,7 +21,7 @@ _shared = Patches()
 
 def hold(patches: Patches, machine: NativeMachine, is_built: bool) -> None:
     def add_libraries() -> None:
-        found = operators.of_libraries(machine.type, is_built)
+        found = routing.of_libraries(machine.type, is_built)
         _native.extension.fake_add_kernels(device_type, found)
 
     def load_library(path: str) -> None:
@@ -33,7 +34,7 @@ def hold(patches: Patches, machine: NativeMachine, is_built: bool) -> None:
         _install_shared()
     machines.append(machine)
     patches.callback(_release, machine)
-    _native.extension.fake_add_kernels(device_type, operators.of_aten(machine.type))
+    _native.extension.fake_add_kernels(device_type, routing.of_aten(machine.type))
     add_libraries()
     patches.set(torch.ops, load_library=load_library)
     kernels.install(patches, machine.type)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import refusals
-from .operators import dispatch_key
+from .operators.routing import dispatch_key
 from .patches import Patches
 
 

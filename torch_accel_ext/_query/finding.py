@@ -6,9 +6,9 @@ from uuid import UUID
 
 import torch
 
-from . import _resolve
-from ._properties import DeviceProperties
-from ._text import printable
+from .._properties import DeviceProperties
+from .._support.text import printable
+from . import resolving
 
 # lspci leaves out the domain and the kernel's Xid messages the function. Some tools add a prefix.
 _ADDRESS = re.compile(
@@ -27,11 +27,11 @@ def find(identifier: object, timeout: float) -> torch.device:
     text = re.sub(r"^uuid[:=]\s*", "", given.lower())
     if not text:
         raise ValueError("identifier is empty: expected a UUID, a vendor id or a PCI address")
-    devices = _resolve.list_without_starting(timeout)
+    devices = resolving.list_without_starting(timeout)
     matches = _match(text, devices)
     if is_torchs and devices and not matches:
         # Under MIG, torch's object may hold the UUID of the whole card.
-        cards = _resolve.locate(None)[0].backend.card_uuids(timeout)
+        cards = resolving.locate(None)[0].backend.card_uuids(timeout)
         matches = [d for d, card in zip(devices, cards, strict=False) if str(card) == given]
     if not matches:
         problem = _why_not(text, devices).format(repr(given))

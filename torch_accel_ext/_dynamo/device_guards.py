@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 import torch
 
-from . import _torch_private
+from .._support import marks
 
 
 def is_followed(device: torch.device) -> bool:
     """Whether compiled code will be on `device`, where tracing now is, at this point."""
-    _torch_private.guard_on_devices_of_input_streams()
-    entered = _torch_private.device_of_entered_stream()
+    marks.guard_on_devices_of_input_streams()
+    entered = marks.device_of_entered_stream()
     return entered is None or entered.type != device.type or entered == device
 
 
 def note_first_index(device: torch.device, current_index: Callable[[], int]) -> None:
     """Called while dynamo traces, to tell `reader` which device the frame began on."""
-    first = _torch_private.device_of_first_stream()
+    first = marks.device_of_first_stream()
     if first and first.type == device.type:
         _notes().setdefault(_key(current_index), first.index)
     elif not _has_moved():
@@ -35,7 +35,7 @@ def reader(current_index: Callable[[], int]) -> Callable[[], int]:
 
 
 def _notes() -> dict[str, int]:
-    return getattr(_torch_private.compilation(), "__dict__", {})
+    return getattr(marks.compilation(), "__dict__", {})
 
 
 def _key(current_index: Callable[[], int]) -> str:
@@ -48,7 +48,7 @@ def _has_moved() -> bool:
     A `with` block begins with a node that notes the way back, and ends with one that takes it.
     """
     has_moved, ways_back = False, set()
-    for node in _torch_private.traced_nodes():
+    for node in marks.traced_nodes():
         name = getattr(node.target, "__name__", "").lower()
         if not has_moved and re.search("current_stream|exchange_?device", name):
             ways_back.add(node)

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..._torch_private import never_compiled
-from . import refusals, triton_numbers
-from .machine import Machine
-from .patches import Patches
-from .properties import TorchProperties
+from ...._support.marks import never_compiled
+from .. import refusals
+from ..machine import Machine
+from ..patches import Patches
+from ..properties import TorchProperties
+from . import arithmetic
 
 _lock = threading.RLock()  # The interpreter keeps its state in Triton's modules.
 
@@ -91,9 +92,7 @@ def install(patches: Patches, machine: Machine) -> None:
         patches.replace(tuner, check_disk_cache=lambda self, key, configs, tune: tune())
 
     patches.once_imported("triton", change)
-    patches.once_imported(
-        "triton.runtime.interpreter", functools.partial(triton_numbers.mend, patches)
-    )
+    patches.once_imported("triton.runtime.interpreter", functools.partial(arithmetic.mend, patches))
 
 
 def _launch(triton: Any, kernel: Any, arguments: Any, grid: Any, named: dict[str, Any]) -> None:
@@ -111,7 +110,7 @@ def _launch(triton: Any, kernel: Any, arguments: Any, grid: Any, named: dict[str
         is_double = parameter.annotation.endswith(("fp64", "float64"))
         value = given[parameter.name]
         named[parameter.name] = (
-            triton_numbers.Double(value) if is_double and isinstance(value, float) else value
+            arithmetic.Double(value) if is_double and isinstance(value, float) else value
         )
     try:
         with _interpreting(triton) as interpreted:

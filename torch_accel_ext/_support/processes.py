@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
-from ._text import shorten
+from .text import shorten
 
 _MAX_OUTPUT = 16 * 2**20
 _MAX_TIMEOUT = 10**6

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ... import _native
+from .... import _native
 from .messages import Link
 
 _Rest = Callable[[], None] | None

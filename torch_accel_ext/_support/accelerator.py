@@ -2,8 +2,8 @@
 
 import torch
 
-from ._releases import RELEASE
-from ._torch_private import is_built
+from .marks import is_built
+from .releases import RELEASE
 
 
 def privateuse1_name() -> str:

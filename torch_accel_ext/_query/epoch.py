@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from . import _torch_private
-from ._backends import fake
+from .._backends import fake
+from .._support import marks
 
 _KEY = "accel_ext_epoch"
 _lasting_changes = 0
@@ -14,16 +14,16 @@ _now = ""
 
 def read() -> str:
     """Dynamo takes a guard's value long after tracing, so a compilation keeps its first epoch."""
-    compilation = _torch_private.compilation()
+    compilation = marks.compilation()
     return _now if compilation is None else str(getattr(compilation, _KEY, _now))
 
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
     """Encloses the asking for an answer that dynamo will fold."""
-    notes = vars(_torch_private.compilation())
+    notes = vars(marks.compilation())
     began = notes.setdefault(_KEY, _now)
-    _torch_private.guard_on_result_of(__name__, "read")
+    marks.guard_on_result_of(__name__, "read")
     try:
         yield
     finally:

@@ -7,10 +7,11 @@ import warnings
 from typing import NamedTuple
 from uuid import UUID
 
-from . import _backends, _child
-from ._api import list_devices
-from ._properties import DeviceProperties, canonical_pci_address
-from ._text import shorten
+from .. import _backends
+from .._api import list_devices
+from .._properties import DeviceProperties, canonical_pci_address
+from .._support import processes
+from .._support.text import shorten
 
 TOOLS = {"nvidia": "nvidia-smi", "intel": "xpu-smi"}
 TIMEOUT = 30.0
@@ -80,7 +81,7 @@ def entry_for(device: DeviceProperties, entries: list[Entry]) -> Entry | None:
 
 def ask_tool(vendor: str, timeout: float) -> tuple[list[Entry], list[str]]:
     """The devices that the tool lists, and its complaints. One bad card does not void the rest."""
-    _child.check_timeout(timeout)
+    processes.check_timeout(timeout)
     tool = _Tool(TOOLS[vendor], timeout)
     entries = _ask_nvidia_smi(tool) if vendor == "nvidia" else _ask_xpu_smi(tool)
     if tool.complaints and not entries:
@@ -97,10 +98,10 @@ class _Tool:
         if (path := shutil.which(self._name)) is None:
             raise RuntimeError(f"{self._name} is not on PATH")
         try:
-            return _child.run(self._name, [path, *arguments], self._timeout).decode(
+            return processes.run(self._name, [path, *arguments], self._timeout).decode(
                 errors="replace"
             )
-        except _child.ChildError as error:
+        except processes.ChildError as error:
             if error.output is None:
                 raise
             self.complaints.append(str(error))

@@ -2,7 +2,7 @@
 
 import re
 
-from ._torch_private import constant_when_compiled
+from .._support.marks import constant_when_compiled
 
 _FP8 = "float8_e4m3fn", "float8_e5m2"
 _FP8_FNUZ = "float8_e4m3fnuz", "float8_e5m2fnuz"

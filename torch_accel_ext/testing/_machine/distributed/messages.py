@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import _native
-from ..._backends.fake import Cards
-from . import refusals
+from .... import _native
+from ...._backends.fake import Cards
+from .. import refusals
 
 _HEADER_SIZE = 1024
 # gloo's tags: one for the headers of each kind, and then one for each content.

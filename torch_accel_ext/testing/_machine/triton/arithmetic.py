@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .patches import Patches
+from ..patches import Patches
 
 # Triton's names of the floats that numpy lacks.
 _NARROW = {

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ... import _native
-from ..._torch_private import never_compiled
-from . import bindings, collectives, groups, messages, refusals
-from .machine import Machine
-from .operators import dispatch_key
-from .patches import Patches
+from .... import _native
+from ...._support.marks import never_compiled
+from .. import bindings, refusals
+from ..machine import Machine
+from ..operators.routing import dispatch_key
+from ..patches import Patches
+from . import collectives, groups, messages
 
 _NCCL_VERSION = 2 << 32 | 27 << 16 | 5  # That of torch's wheels for CUDA 12.8.
 # If gloo's thread were the last to drop one, it could wait for the GIL forever.

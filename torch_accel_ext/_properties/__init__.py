@@ -11,8 +11,8 @@ from uuid import UUID
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ._dtypes import has_hardware
-from ._torch_private import constant_when_compiled
+from .._support.marks import constant_when_compiled
+from .dtypes import has_hardware
 
 _SLUG_LENGTH = 100
 # The types that JSON holds as text.

@@ -8,8 +8,8 @@ import socket
 from collections.abc import Sequence
 from uuid import UUID
 
-from .._backends.cpu import boot_id
-from .._properties import DeviceProperties
+from ..._backends.cpu import boot_id
+from ..._properties import DeviceProperties
 
 _Cards = Sequence[DeviceProperties]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..patches import Patches
 from . import batch_norm
-from .operators import dispatch_key
-from .patches import Patches
+from .routing import dispatch_key
 
 aten = torch.ops.aten
 _Kernels = dict[str, Callable[..., object]]

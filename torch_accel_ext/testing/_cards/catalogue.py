@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._backends.xpu import reported_dtypes
-from .._properties import DeviceProperties
+from ..._backends.xpu import reported_dtypes
+from ..._properties import DeviceProperties
 
 _K, _M = 2**10, 2**20
 

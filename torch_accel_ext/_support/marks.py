@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ._releases import RELEASE
+from .releases import RELEASE
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from . import _backends
-from ._backends import accelerator
-from ._backends.base import Backend
-from ._errors import NoAcceleratorError
-from ._properties import DeviceProperties
-from ._text import clean
-from ._torch_private import never_compiled
-from ._torchs_accelerator import privateuse1_name
+from .. import _backends
+from .._backends import accelerator
+from .._backends.base import Backend
+from .._errors import NoAcceleratorError
+from .._properties import DeviceProperties
+from .._support.accelerator import privateuse1_name
+from .._support.marks import never_compiled
+from .._support.text import clean
 
 # c10 keeps an index in eight signed bits, and wraps a larger one around to a valid device.
 MAX_DEVICES = 127

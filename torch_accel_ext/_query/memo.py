@@ -10,13 +10,14 @@ from uuid import UUID
 
 import torch
 
-from . import _epoch, _native, _resolve
-from ._backends import accelerator, fake
-from ._backends.xla import XLA_MODULE
-from ._properties import DeviceProperties
-from ._resolve import resolve
-from ._torch_private import binding_behind, never_compiled
-from ._torchs_accelerator import torchs_accelerator
+from .. import _native
+from .._backends import accelerator, fake
+from .._backends.xla import XLA_MODULE
+from .._properties import DeviceProperties
+from .._support.accelerator import torchs_accelerator
+from .._support.marks import binding_behind, never_compiled
+from . import epoch, resolving
+from .resolving import resolve
 
 _Value = TypeVar("_Value")
 
@@ -47,7 +48,7 @@ def _python_memo(
                 index = read_index()
                 if index in known:
                     return known[index]
-        answer, devices = pick(resolve(None, only_name)), _resolve.locate(None)[0]
+        answer, devices = pick(resolve(None, only_name)), resolving.locate(None)[0]
         known = {index: pick(found) for index, found in devices.described.copy().items()}
         last = devices.type, binding_behind(devices.current_index), known
         return answer
@@ -57,11 +58,11 @@ def _python_memo(
 
 @never_compiled
 def _answer(device: object, only_name: bool = False) -> tuple[object, ...]:
-    """The extension's one callback. csrc/memo.h names the items."""
+    """The extension's one callback. csrc/query/memo.h names the items."""
     found = resolve(device, only_name)
     # The memo follows the real accelerator and its guard, so it must not keep a fake's answer.
-    key = found.device if _resolve.is_kept(found) and not fake.entered else None
-    is_current = _resolve.split(device)[1] is None
+    key = found.device if resolving.is_kept(found) and not fake.entered else None
+    is_current = resolving.split(device)[1] is None
     return found, found.name, found.uuid, found.uuid and str(found.uuid), key, is_current
 
 
@@ -77,8 +78,8 @@ def _listing_memo() -> Callable[[float], list[DeviceProperties]]:
             if read_accelerator() == device_type and XLA_MODULE not in modules and holds():
                 return devices
         device_type = read_accelerator()
-        watch = _resolve.locate(None)[0].backend.watch_listing() if accelerator() else lambda: True
-        devices = _resolve.list_without_starting(timeout)
+        watch = resolving.locate(None)[0].backend.watch_listing() if accelerator() else lambda: True
+        devices = resolving.list_without_starting(timeout)
         last = watch and (device_type, watch, devices)
         return devices
 
@@ -89,9 +90,9 @@ def _listing_memo() -> Callable[[float], list[DeviceProperties]]:
 def changing(*, for_good: bool = False) -> Iterator[None]:
     """Encloses a change of the backends, and drops all answers at its end."""
     global listing
-    with _epoch.changing(for_good=for_good):
+    with epoch.changing(for_good=for_good):
         yield
-        _resolve.forget()
+        resolving.forget()
         listing = _listing_memo()
         _take_over()
 
@@ -124,7 +125,7 @@ def _take_over() -> None:
 
 
 class _PythonOps:
-    """The ops without the extension. csrc/ops.cpp gives the reasons for their schemas."""
+    """The ops without the extension. csrc/query/ops.cpp gives the reasons for their schemas."""
 
     def __init__(self) -> None:
         self._library = torch.library.Library("torch_accel_ext", "FRAGMENT")

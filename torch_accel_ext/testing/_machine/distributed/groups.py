@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import _native
-from . import bindings, messages, refusals
-from .patches import Patches
+from .... import _native
+from .. import bindings, refusals
+from ..patches import Patches
+from . import messages
 
 # For each type, its vendor's library and the classes of torch that are built on it.
 LIBRARIES = {"cuda": ("nccl", "NCCL NCCL2 NCCLLazy"), "xpu": ("xccl", "XCCL")}

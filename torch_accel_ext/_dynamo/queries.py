@@ -12,19 +12,21 @@ from uuid import UUID
 
 import torch
 
-from . import _backends, _epoch, _resolve, _traced_device
-from ._backends import fake
-from ._backends.base import TIMEOUT
-from ._child import check_timeout
-from ._errors import NoAcceleratorError, UnsupportedBackendError
-from ._properties import TYPES, DeviceProperties
-from ._torch_private import (
+from .. import _backends
+from .._backends import fake
+from .._backends.base import TIMEOUT
+from .._errors import NoAcceleratorError, UnsupportedBackendError
+from .._properties import TYPES, DeviceProperties
+from .._query import epoch, resolving
+from .._support.marks import (
     breaks_the_graph,
     constant_when_compiled,
     guard_on_result_of,
     keep_out_of_precompile_cache,
     traced_as,
 )
+from .._support.processes import check_timeout
+from . import device_guards
 
 # Dynamo turns an exception in a folded call into an internal error. These are passed out as
 # values and raised in traced code, so that the user's `except` works.
@@ -165,7 +167,7 @@ def _fold(question: str, argument: Any, process: str) -> tuple[int | None, Any]:
     """The error's number and text, or None and the answer as plain constants."""
     keep_out_of_precompile_cache("the function depends on this machine's hardware")
     try:
-        with _epoch.guarded():
+        with epoch.guarded():
             return None, _answer(question, argument)
     except _ERRORS as error:
         return next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), str(error)
@@ -177,27 +179,27 @@ def _answer(question: str, argument: Any) -> object:
     if question in ("listing", "listing_with_hex"):
         timeout = argument if question == "listing" else float.fromhex(argument)
         check_timeout(timeout)
-        return tuple(map(_pack, _resolve.list_without_starting(timeout)))
+        return tuple(map(_pack, resolving.list_without_starting(timeout)))
     if question == "count":
-        return len(_resolve.list_without_starting(TIMEOUT))
+        return len(resolving.list_without_starting(TIMEOUT))
     if question == "accelerator":
         return getattr(_backends.accelerator(), "type", None)
-    return _resolve.is_accelerator(argument)
+    return resolving.is_accelerator(argument)
 
 
 def _follow(device: object, only_name: bool) -> tuple[Any, ...] | str:
     """The answer, or the name in `_held` of a function that breaks the graph and asks."""
-    answer = _resolve.resolve(device, only_name)
-    devices, index = _resolve.locate(device)
+    answer = resolving.resolve(device, only_name)
+    devices, index = resolving.locate(device)
     backend, current_index = devices.backend, devices.current_index
     is_in_epoch = isinstance(backend, fake.FakeBackend) and not backend.torchs_reader
     if index is None and not is_in_epoch:
-        if not _traced_device.is_followed(answer.device):
-            return _hold("eager_in_stream", breaks_the_graph(_resolve.resolve, _OTHER_STREAM))
+        if not device_guards.is_followed(answer.device):
+            return _hold("eager_in_stream", breaks_the_graph(resolving.resolve, _OTHER_STREAM))
         if not backend.dynamo_can_follow(current_index):
-            return _hold("eager", breaks_the_graph(_resolve.resolve, _CANNOT_FOLLOW))
-        _traced_device.note_first_index(answer.device, current_index)
-        reader = _hold(f"reader_{id(current_index)}", _traced_device.reader(current_index))
+            return _hold("eager", breaks_the_graph(resolving.resolve, _CANNOT_FOLLOW))
+        device_guards.note_first_index(answer.device, current_index)
+        reader = _hold(f"reader_{id(current_index)}", device_guards.reader(current_index))
         guard_on_result_of(__name__, "_held", reader)
     return _pack(answer)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._properties import DeviceProperties
-from ..._releases import RELEASE
+from ...._properties import DeviceProperties
+from ...._support.releases import RELEASE
 
 _INTEGERS = "Byte", "Char", "Short", "Int", "Long"
 _HALVES = "Half", "BFloat16"

@@ -13,7 +13,7 @@ namespace torch_accel_ext {
 
 namespace py = pybind11;
 
-// The items of an answer, which is the tuple that _memo._answer returns.
+// The items of an answer: the tuple that _answer in _query/memo.py returns.
 enum Field { kProperties, kName, kUuid, kUuidText, kDevice, kIsCurrent };
 
 struct Table {

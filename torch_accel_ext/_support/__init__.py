@@ -1,0 +1,1 @@
+"""Plumbing for every room: safe text, child processes, and what differs between releases."""

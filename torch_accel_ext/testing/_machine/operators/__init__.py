@@ -1,0 +1,1 @@
+"""How each operator runs on a fake device, with the special cases."""
