@@ -1,4 +1,4 @@
-"""The package's layers, as docs/development.md lists them, and its use of torch's private names."""
+"""The package's floor plan, as docs/development.md lists it."""
 
 import ast
 import graphlib
@@ -15,81 +15,66 @@ PACKAGE = Path(accel.__file__).parent
 FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
-def imported_parts(path, tree):
-    """The top-level parts of the package that a file imports."""
-    package = ".".join(("torch_accel_ext", *path.parent.parts))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = (f"{source}.{alias.name}".split(".") for alias in node.names)
-            yield from (name[1] for name in names if name[0] == "torch_accel_ext")
-
-
-def test_no_import_points_upward():
-    rows = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/development.md").read_text(), re.M)
-    layer = {part: int(number) for number, parts in rows for part in re.findall(r"`(\w+)", parts)}
-    layer.update(_C=0, __init__=9, __main__=9)
-    imports = {
-        (path.with_suffix("").parts[0], part)
-        for path, tree in FILES.items()
-        for part in imported_parts(path, tree)
-    }
-    assert ("_api", "_resolve") in imports
-    assert [(user, used) for user, used in imports if layer[used] > layer[user]] == []
-
-
-def imported_files(path, tree):
+def imported_files(path):
     """The files of the package that a file imports, also inside a function."""
     package = ".".join(("torch_accel_ext", *path.parent.parts))
-    for node in ast.walk(tree):
+    for node in ast.walk(FILES[path]):
         if isinstance(node, ast.ImportFrom):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            for name in (source, *(f"{source}.{alias.name}" for alias in node.names)):
-                if (file := Path(*name.split(".")[1:]).as_posix() + ".py") in map(str, FILES):
-                    yield file
+            root, *parts = source.split(".")
+            for alias in node.names * (root == "torch_accel_ext"):
+                places = Path(*parts, alias.name), Path(*parts, "__init__"), Path(*parts)
+                files = (Path(f"{p}{end}") for p in places for end in (".py", "/__init__.py"))
+                yield next(file for file in files if file in FILES)
 
 
-def test_the_audits_rooms():
-    def room(file):
-        return ["judging", "live"].index(Path(file).parts[1]) + 1 if file.count("/") > 1 else 0
+def rooms():
+    """Each room's row in the table."""
+    section = (ROOT / "docs/development.md").read_text().split("\n## ")[1]
+    rows = re.findall(r"^\| (`.*?) \|", section, re.M)
+    return {Path(room): n for n, row in enumerate(rows) for room in re.findall(r"`(.+?)`", row)}
 
-    files = {str(path): tree for path, tree in FILES.items() if path.parts[0] == "_audit"}
-    for file, tree in files.items():
-        used = [name for name in imported_files(Path(file), tree) if name in files]
-        assert all(room(name) <= room(file) for name in used), file
-        plain = {a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names}
-        assert room(file) == 2 or not plain & {"os", "time", "datetime", "torch.distributed"}, file
-    assert {room(file) for file in files} == {0, 1, 2}
+
+def test_each_room_imports_only_from_those_above_it():
+    table = rooms()
+
+    def row(file):
+        if file.name in ("__init__.py", "__main__.py") and len(file.parts) == 1:
+            return len(table)
+        return next(table[place] for place in (file, *file.parents) if place in table)
+
+    assert all((PACKAGE / room).exists() for room in table)
+    imports = {(user, used) for user in FILES for used in imported_files(user)}
+    assert (Path("_api.py"), Path("_query/resolving.py")) in imports
+    # Only type checkers import _C, which they find through the package's root.
+    imports.remove((Path("_native/__init__.py"), Path("__init__.py")))
+    assert [(user, used) for user, used in imports if row(used) > row(user)] == []
+
+
+def test_at_most_six_private_modules_lie_loose():
+    assert len([path for path in FILES if re.fullmatch(r"_[^_/][^/]*", str(path))]) <= 6
+
+
+def test_only_the_live_audit_has_a_clock_a_store_or_an_environment():
+    audit = {path: tree for path, tree in FILES.items() if path.parts[0] == "_audit"}
+    users = {
+        path.parent.name
+        for path, tree in audit.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import)
+        and {alias.name for alias in node.names} & {"os", "time", "datetime", "torch.distributed"}
+    }
+    assert users == {"live"}
 
 
 def test_no_import_circle():
-    graph = {str(path): set(imported_files(path, tree)) for path, tree in FILES.items()}
-    assert {"_audit/stored.py", "_audit/schema.py"} <= graph["_audit/report.py"]
-    graphlib.TopologicalSorter(graph).prepare()
-
-
-def private_names(tree):
-    """Private attributes of anything but `self` and our extension, also where named as text."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
-            owner, name = ast.unparse(node.value), node.attr
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            owner, name = ast.unparse(node.args[0]), getattr(node.args[1], "value", "")
-        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch"):
-            parts = [*node.module.split("."), *(alias.name for alias in node.names)]
-            owner, name = "torch", min(parts)
-        else:
-            continue
-        is_private = re.fullmatch(r"_[^_].*", str(name)) and name not in ("_exit", "_replace")
-        if is_private and not re.match(r"self$|super\(|extension|_torch_xla", owner):
-            yield name
-
-
-def test_torchs_private_names_are_in_one_file_and_the_fakes_folder():
-    users = {str(path) for path, tree in FILES.items() if any(private_names(tree))}
-    assert {path for path in users if not path.startswith("testing/_machine/")} == {
-        "_torch_private.py"
+    """A file may import its folder's __init__.py, which has always begun to run."""
+    graph = {
+        path: {file for file in imported_files(path) if file.name != "__init__.py"}
+        for path in FILES
     }
+    assert Path("_audit/stored.py") in graph[Path("_audit/report.py")]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from ._backends.registered import registrations
 from ._dynamo import queries
 from ._properties import DeviceProperties
 from ._query import finding, memo, resolving
-from ._support import marks
 from ._support.marks import never_compiled, traced_as
 from ._support.processes import check_timeout
 
@@ -183,4 +182,4 @@ def install() -> None:
     """
     for function in (current_device_name, get_device_name, get_device_uuid):
         vars(torch.accelerator).setdefault(function.__name__, function)
-    marks.add_name_binding(current_device_name)
+    vars(torch._C).setdefault("_accelerator_getDeviceName", current_device_name)

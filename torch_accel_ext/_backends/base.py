@@ -9,7 +9,6 @@ import torch
 
 from .._errors import UnsupportedBackendError
 from .._properties import DeviceProperties
-from .._support.marks import dynamo_guards_on
 
 # How many seconds a child process may take to list the devices, unless the caller says.
 TIMEOUT = 60.0
@@ -71,12 +70,6 @@ class Backend:
     def index_reader(self) -> Callable[[], int]:
         """The function that gives the calling thread's device. Called after `start`."""
         return only_device
-
-    def dynamo_can_follow(self, reader: Callable[[], int]) -> bool:
-        """Whether compiled code that calls `reader` is compiled again when the answer changes."""
-        if reader is torch.accelerator.current_device_index:
-            return dynamo_guards_on(reader)
-        return reader is only_device or self.dynamo_guards_on_current_device
 
     def count(self) -> int | None:
         """The number of devices, if known. May start the runtime."""

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._support import processes
-from .._support.marks import raw_environment
 from .base import Backend
 from .libcuda import ANSWER_MARK, LIFETIME_VARIABLE
 
@@ -43,9 +42,14 @@ def forget() -> None:
     _latest = None
 
 
+def _raw_environment() -> Any:
+    """Python's own private dict behind os.environ, which compares without decoding each item."""
+    return getattr(os.environ, "_data", os.environ)
+
+
 def _snapshot() -> dict[Any, Any]:
     global _latest
-    latest, now = _latest, raw_environment().copy()
+    latest, now = _latest, _raw_environment().copy()
     if latest is None or latest != now:
         _latest = latest = now
     return latest
@@ -57,7 +61,7 @@ def watch() -> Callable[[], bool]:
     It fails for good once `ask` has seen other variables, even if those change back.
     """
     began = _snapshot()
-    return lambda: _latest is began and raw_environment() == began
+    return lambda: _latest is began and _raw_environment() == began
 
 
 def ask(

@@ -13,7 +13,6 @@ import torch
 
 from .._errors import DriverError, NoAcceleratorError, UnsupportedBackendError
 from .._properties import DeviceProperties, canonical_pci_address
-from .._support import marks
 from .._support.text import clean
 from . import child, libcuda
 from .base import TIMEOUT, only_device
@@ -57,7 +56,7 @@ class CudaBackend(TorchCudaBackend):
 
     def _is_available(self) -> bool:
         # torch would call cuInit too, unless it was torch that called it in the parent.
-        is_risky = libcuda.parent_may_have_started() and not marks.is_in_bad_fork(self.module)
+        is_risky = libcuda.parent_may_have_started() and not self._is_in_bad_fork()
         if is_risky and self._driver_status() not in (0, libcuda.NO_DRIVER, None):
             return False
         return super()._is_available()
@@ -111,7 +110,7 @@ class CudaBackend(TorchCudaBackend):
 
     def lacking_kernels(self, devices: list[DeviceProperties]) -> list[str]:
         kinds = {d.architecture: d.capability for d in devices if d.architecture and d.capability}
-        return sorted(name for name, pair in kinds.items() if not marks.has_kernels(*pair))
+        return sorted(name for name, pair in kinds.items() if not _has_kernels(*pair))
 
     def list_without_starting(self, timeout: float) -> list[DeviceProperties]:
         devices = self._devices(timeout)
@@ -174,6 +173,23 @@ class CudaBackend(TorchCudaBackend):
 def _is_too_old(driver: str) -> bool:
     """CUDA's runtime accepts a driver of its own major version or later, whatever the minor one."""
     return int(driver.partition(".")[0]) < int((torch.version.cuda or "0").partition(".")[0])
+
+
+def _has_kernels(major: int, minor: int) -> bool:
+    """Whether this build has code that runs on such a CUDA device, as a binary or as PTX."""
+    device, built = 10 * major + minor, torch.cuda.get_arch_list()
+    # Recent releases know the chips that the usual rule does not hold for.
+    fits = getattr(torch.cuda, "_code_compatible_with_device", None)
+
+    def runs(kind: str, code: int, suffix: str) -> bool:
+        if suffix == "a":  # For exactly one chip.
+            return code == device
+        if kind == "compute" and not suffix:
+            return code <= device
+        return bool(fits(device, code)) if fits else code <= device and code // 10 == major
+
+    found = re.findall(r"(sm|compute)_(\d+)([af]?)", " ".join(built))
+    return not found or any(runs(kind, int(code), suffix) for kind, code, suffix in found)
 
 
 def loaded_nccl_version() -> str | None:

@@ -12,8 +12,8 @@ import torch
 from .. import _native
 from .._errors import NoAcceleratorError
 from .._properties import TYPES, DeviceProperties, canonical_pci_address, fits
-from .._support import marks, processes
-from .._support.accelerator import torchs_accelerator
+from .._support import processes
+from .._support.accelerator import is_built, torchs_accelerator
 from .._support.releases import RELEASE
 from .._support.text import clean
 from . import child
@@ -63,7 +63,7 @@ class ModuleBackend(Backend):
 
     def is_present(self) -> bool:
         return self._is_torchs_accelerator() or (
-            hasattr(self.module, "device_count") and marks.is_built(self.module)
+            hasattr(self.module, "device_count") and is_built(self.module)
         )
 
     def _is_available(self) -> bool:
@@ -84,7 +84,7 @@ class ModuleBackend(Backend):
         try:
             if not self._is_available():
                 raise self.why_empty()
-            if marks.is_in_bad_fork(self.module):
+            if self._is_in_bad_fork():
                 raise self._bad_fork()
             self._initialize()
             if self._count() == 0:
@@ -96,8 +96,15 @@ class ModuleBackend(Backend):
     def may_need_its_own_thread(self) -> bool:
         return self.serves is None  # Some plug-ins do. torch's own backends do not.
 
+    def _is_in_bad_fork(self) -> bool:
+        return bool(self._call("_is_in_bad_fork"))
+
+    def _initializer(self) -> Callable[[], object] | None:
+        """The function that starts the module's runtime, if it has one."""
+        return getattr(self.module, "_lazy_init", None) or getattr(self.module, "init", None)
+
     def _initialize(self) -> None:
-        if initialize := marks.initializer(self.module):
+        if initialize := self._initializer():
             initialize()
 
     def was_forked_while_starting(self) -> bool:
@@ -116,7 +123,7 @@ class ModuleBackend(Backend):
                 torch.accelerator.current_device_index()
                 return torch.accelerator.current_device_index
             if self.type == "tpu" and hasattr(self.module, "current_device"):
-                return marks.current_device_through_torch
+                return _current_device_through_torch
         return getattr(self.module, "current_device", only_device)
 
     def _count(self) -> int | None:
@@ -181,7 +188,7 @@ class ModuleBackend(Backend):
 
     def needs_start(self) -> bool:
         """Whether there is any sign of a runtime that a query would start."""
-        can_start = marks.initializer(self.module) is not None
+        can_start = self._initializer() is not None
         return can_start or self.type in _EXCLUSIVE or hasattr(self.module, "is_initialized")
 
     def watch_listing(self) -> Callable[[], bool] | None:
@@ -210,6 +217,11 @@ class ModuleBackend(Backend):
         if records is None:
             raise self.must_start_here(f"importing {source!r} does not set them up in a child")
         return [DeviceProperties.from_dict(record) for record in records]
+
+
+def _current_device_through_torch() -> int:
+    """A plug-in's `current_device()`, for one that answers only to a caller inside torch."""
+    return int(torch._utils._get_current_device_index())
 
 
 def field(properties: object, name: str, expected: type) -> Any:

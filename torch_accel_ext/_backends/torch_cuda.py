@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import torch
 
 from .._properties import DeviceProperties
-from .._support import marks
 from .._support.releases import RELEASE
 from .._support.text import clean
 from .module import ModuleBackend, field, read_uuid
@@ -32,7 +31,8 @@ class TorchCudaBackend(ModuleBackend):
         return super().index_reader() if RELEASE >= (2, 9) else torch.cuda.current_device
 
     def _count(self) -> int:
-        return marks.cuda_runtime_count()
+        # The public function may parse the visibility variables itself, and get them wrong.
+        return int(getattr(torch._C, "_cuda_getDeviceCount", int)() or torch.cuda.device_count())
 
     def count_without_starting(self, timeout: float) -> int:
         return len(self.list_without_starting(timeout))

@@ -5,23 +5,23 @@ from collections.abc import Callable
 
 import torch
 
-from .._support import marks
+from . import tracer
 
 
 def is_followed(device: torch.device) -> bool:
     """Whether compiled code will be on `device`, where tracing now is, at this point."""
-    marks.guard_on_devices_of_input_streams()
-    entered = marks.device_of_entered_stream()
+    tracer.guard_on_devices_of_input_streams()
+    entered = tracer.device_of_entered_stream()
     return entered is None or entered.type != device.type or entered == device
 
 
 def note_first_index(device: torch.device, current_index: Callable[[], int]) -> None:
     """Called while dynamo traces, to tell `reader` which device the frame began on."""
-    first = marks.device_of_first_stream()
+    first = tracer.device_of_first_stream()
     if first and first.type == device.type:
-        _notes().setdefault(_key(current_index), first.index)
+        tracer.notes().setdefault(_key(current_index), first.index)
     elif not _has_moved():
-        _notes().setdefault(_key(current_index), current_index())
+        tracer.notes().setdefault(_key(current_index), current_index())
 
 
 def reader(current_index: Callable[[], int]) -> Callable[[], int]:
@@ -31,11 +31,7 @@ def reader(current_index: Callable[[], int]) -> Callable[[], int]:
     value afterwards, and must get the device that the frame began on.
     """
     key = _key(current_index)
-    return lambda: _notes()[key] if key in _notes() else current_index()
-
-
-def _notes() -> dict[str, int]:
-    return getattr(marks.compilation(), "__dict__", {})
+    return lambda: tracer.notes()[key] if key in tracer.notes() else current_index()
 
 
 def _key(current_index: Callable[[], int]) -> str:
@@ -48,7 +44,7 @@ def _has_moved() -> bool:
     A `with` block begins with a node that notes the way back, and ends with one that takes it.
     """
     has_moved, ways_back = False, set()
-    for node in marks.traced_nodes():
+    for node in tracer.traced_nodes():
         name = getattr(node.target, "__name__", "").lower()
         if not has_moved and re.search("current_stream|exchange_?device", name):
             ways_back.add(node)

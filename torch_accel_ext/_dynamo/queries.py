@@ -7,6 +7,7 @@ is compiled again when that changes.
 import operator
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
@@ -14,19 +15,13 @@ import torch
 
 from .. import _backends
 from .._backends import fake
-from .._backends.base import TIMEOUT
+from .._backends.base import TIMEOUT, Backend, only_device
 from .._errors import NoAcceleratorError, UnsupportedBackendError
 from .._properties import TYPES, DeviceProperties
-from .._query import epoch, resolving
-from .._support.marks import (
-    breaks_the_graph,
-    constant_when_compiled,
-    guard_on_result_of,
-    keep_out_of_precompile_cache,
-    traced_as,
-)
+from .._query import resolving
+from .._support.marks import constant_when_compiled, traced_as
 from .._support.processes import check_timeout
-from . import device_guards
+from . import device_guards, epoch_guard, tracer
 
 # Dynamo turns an exception in a folded call into an internal error. These are passed out as
 # values and raised in traced code, so that the user's `except` works.
@@ -165,9 +160,9 @@ def _uuid_text(self: UUID) -> str:
 @constant_when_compiled
 def _fold(question: str, argument: Any, process: str) -> tuple[int | None, Any]:
     """The error's number and text, or None and the answer as plain constants."""
-    keep_out_of_precompile_cache("the function depends on this machine's hardware")
+    tracer.keep_out_of_precompile_cache("the function depends on this machine's hardware")
     try:
-        with epoch.guarded():
+        with epoch_guard.guarded():
             return None, _answer(question, argument)
     except _ERRORS as error:
         return next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), str(error)
@@ -195,13 +190,24 @@ def _follow(device: object, only_name: bool) -> tuple[Any, ...] | str:
     is_in_epoch = isinstance(backend, fake.FakeBackend) and not backend.torchs_reader
     if index is None and not is_in_epoch:
         if not device_guards.is_followed(answer.device):
-            return _hold("eager_in_stream", breaks_the_graph(resolving.resolve, _OTHER_STREAM))
-        if not backend.dynamo_can_follow(current_index):
-            return _hold("eager", breaks_the_graph(resolving.resolve, _CANNOT_FOLLOW))
+            return _hold_eager("eager_in_stream", _OTHER_STREAM)
+        if not _can_follow(backend, current_index):
+            return _hold_eager("eager", _CANNOT_FOLLOW)
         device_guards.note_first_index(answer.device, current_index)
         reader = _hold(f"reader_{id(current_index)}", device_guards.reader(current_index))
-        guard_on_result_of(__name__, "_held", reader)
+        tracer.guard_on_result_of(__name__, "_held", reader)
     return _pack(answer)
+
+
+def _hold_eager(key: str, reason: str) -> str:
+    return _hold(key, tracer.breaks_the_graph(resolving.resolve, reason))
+
+
+def _can_follow(backend: Backend, current_index: Callable[[], int]) -> bool:
+    """Whether dynamo knows this backend's current device, and so every way to change it."""
+    if current_index is torch.accelerator.current_device_index:
+        return tracer.guards_on(current_index)
+    return current_index is only_device or backend.dynamo_guards_on_current_device
 
 
 def _pack(found: DeviceProperties) -> tuple[Any, ...]:

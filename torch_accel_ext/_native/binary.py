@@ -14,8 +14,6 @@ from types import ModuleType
 
 import torch
 
-from .._support.marks import pybind_abi
-
 PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, beside it in a checkout.
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
@@ -45,7 +43,7 @@ def name() -> str:
         torch.version.git_version,
         torch.version.debug,
         torch.compiled_with_cxx11_abi(),
-        pybind_abi(),
+        sorted(item for item in vars(torch._C).items() if item[0].startswith("_PYBIND11_")),
         sysconfig.get_config_var("SOABI"),
         sys.platform,
         platform.machine(),

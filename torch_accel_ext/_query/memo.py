@@ -1,4 +1,4 @@
-"""Puts a memo in front of `resolve`, the extension's where there is one, and defines the ops."""
+"""Puts a memo in front of `resolve`, the extension's where there is one."""
 
 import contextlib
 import os
@@ -15,8 +15,8 @@ from .._backends import accelerator, fake
 from .._backends.xla import XLA_MODULE
 from .._properties import DeviceProperties
 from .._support.accelerator import torchs_accelerator
-from .._support.marks import binding_behind, never_compiled
-from . import epoch, resolving
+from .._support.marks import never_compiled
+from . import epoch, ops, resolving
 from .resolving import resolve
 
 _Value = TypeVar("_Value")
@@ -30,11 +30,21 @@ listing: Callable[[float], list[DeviceProperties]]
 _shared = vars(torch.ops.torch_accel_ext)
 
 
+def _binding_behind(function: Callable[[], _Value]) -> Callable[[], _Value]:
+    """The binding that one of torch's functions wraps, which takes about half the time."""
+    bindings: dict[object, str] = {
+        torch.accelerator.current_accelerator: "_accelerator_getAccelerator",
+        torch.accelerator.current_device_index: "_accelerator_getDeviceIndex",
+        torch.cuda.current_device: "_cuda_getDevice",
+    }
+    return getattr(torch._C, bindings.get(function, ""), function)
+
+
 def _python_memo(
     pick: Callable[[DeviceProperties], _Value], only_name: bool = False
 ) -> Callable[..., _Value]:
     """A part of `resolve`'s answer, remembered for as long as the accelerator stays the same."""
-    read_accelerator = binding_behind(torchs_accelerator)
+    read_accelerator = _binding_behind(torchs_accelerator)
     is_faked = bool(fake.entered)
     last: tuple[torch.device, Callable[[], int], dict[int, _Value]] | None = None
 
@@ -50,7 +60,7 @@ def _python_memo(
                     return known[index]
         answer, devices = pick(resolve(None, only_name)), resolving.locate(None)[0]
         known = {index: pick(found) for index, found in devices.described.copy().items()}
-        last = devices.type, binding_behind(devices.current_index), known
+        last = devices.type, _binding_behind(devices.current_index), known
         return answer
 
     return never_compiled(ask)
@@ -68,7 +78,7 @@ def _answer(device: object, only_name: bool = False) -> tuple[object, ...]:
 
 def _listing_memo() -> Callable[[float], list[DeviceProperties]]:
     """The devices, remembered while the backend vouches for them. Do not change the list."""
-    read_accelerator = binding_behind(torchs_accelerator)
+    read_accelerator = _binding_behind(torchs_accelerator)
     last: tuple[torch.device | None, Callable[[], bool], list[DeviceProperties]] | None = None
 
     def ask(timeout: float) -> list[DeviceProperties]:
@@ -124,31 +134,8 @@ def _take_over() -> None:
         _answer_in_python()
 
 
-class _PythonOps:
-    """The ops without the extension. csrc/query/ops.cpp gives the reasons for their schemas."""
-
-    def __init__(self) -> None:
-        self._library = torch.library.Library("torch_accel_ext", "FRAGMENT")
-        for schema, kernel in [
-            ("get_device_name(Any? device=None) -> str", lambda d=None: self._ask(d, True)[1]),
-            ("get_device_uuid(Any? device=None) -> str?", lambda d=None: self._ask(d, False)[3]),
-        ]:
-            op = self._library.define(schema, alias_analysis="CONSERVATIVE")
-            self._library.impl(op, kernel, "CompositeImplicitAutograd")
-
-    def reset(self, ask: Callable[[object, bool], tuple[object, ...]]) -> None:
-        self._ask = ask
-
-
-def _define_ops() -> Callable[..., None]:
-    """Returns the function that tells the ops whom to ask."""
-    if _native.extension:
-        _native.extension.define_ops()
-    return (_native.extension or _PythonOps()).reset
-
-
 if "accel_ext_have_ops_ask" not in _shared:
-    _shared["accel_ext_have_ops_ask"] = _define_ops()
+    _shared["accel_ext_have_ops_ask"] = ops.define()
 
 reset()
 # A runtime may not survive a fork, and the backend must get the chance to say so.

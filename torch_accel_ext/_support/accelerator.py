@@ -2,8 +2,12 @@
 
 import torch
 
-from .marks import is_built
 from .releases import RELEASE
+
+
+def is_built(device_module: object) -> bool:
+    """Every build has torch.cuda, torch.xpu and torch.mtia, whether or not it can use them."""
+    return bool(getattr(device_module, "_is_compiled", lambda: True)())
 
 
 def privateuse1_name() -> str:

@@ -1,8 +1,8 @@
 """Fake and simulated devices, a catalogue of real cards, and the vendors' tools as ground truth."""
 
-from .._backends.vendor_tools import get_gpu_name
 from ._cards.catalogue import CARDS, card
 from ._fake import FakeDevices, fake_devices, reset
+from ._gpu_name import get_gpu_name
 from ._machine.refusals import NeedsRealDeviceError
 from ._simulate import simulate
 

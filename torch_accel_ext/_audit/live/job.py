@@ -15,7 +15,6 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._properties import fits
-from ..._support.marks import default_store
 from ..._support.text import shorten
 from . import launchers
 from .deadline import Deadline
@@ -137,8 +136,9 @@ def locate(store: Any = None, rank: int | None = None, world_size: int | None = 
             raise TypeError(f"{name} must be an int, not {given!r}")
     rank = 0 if rank is None and world_size == 1 else rank
     if dist.is_available() and dist.is_initialized():
-        if store is None and not _lacking_methods(default_store()):  # An MPI group's has none.
-            store = default_store()
+        if store is None:
+            groups_own = dist.distributed_c10d._get_default_store()
+            store = None if _lacking_methods(groups_own) else groups_own  # As in an MPI group.
         rank = dist.get_rank() if rank is None else rank
         world_size = dist.get_world_size() if world_size is None else world_size
     place = None

@@ -11,7 +11,7 @@ import torch
 
 from ... import _native
 from ..._backends.fake import Cards
-from ..._support.marks import is_built
+from ..._support.accelerator import is_built
 from . import bindings, caches, compiling, cuda_extras, refusals, tensors, without_extension
 from .distributed import dispatch
 from .machine import Machine, NativeMachine
