@@ -31,7 +31,9 @@ OPTIONAL_SUITES = (
 
 
 def files(names: str) -> list[str]:
-    return [f"test/test_{name}.py" for name in names.split()]
+    folder = Path(__file__).parent
+    found = (next(folder.glob(f"test/*/test_{name}.py")) for name in names.split())
+    return [str(path.relative_to(folder)) for path in found]
 
 
 # The tests that spend their time in the C++.
@@ -41,7 +43,7 @@ QUERY_TESTS = NATIVE_TESTS + files("backends properties list_devices fake_device
 QUERY_TESTS += files("patch_torch")
 # The tests whose code is the same on each release of torch. `oldest` leaves them out.
 ANY_TORCH = files("cli fake_process judging launchers operating show_and_diff vendor_tools")
-WITHOUT_OPINFO = "--deselect=test/test_fake_tensors.py::test_the_operators_give"
+WITHOUT_OPINFO = "--deselect=test/fakes/test_fake_tensors.py::test_the_operators_give"
 
 
 def environment(session: nox.Session, name: str, base: str | Path = sys.executable) -> Path:

@@ -18,7 +18,7 @@ import pytest
 from helpers import ROOT, run
 
 pytestmark = pytest.mark.suites
-HERE = ROOT / "test/suites"
+HERE = ROOT / "test/fakes/suites"
 # Each test that does not pass, by the end of its id.
 EXCEPTIONS = {
     "accelerate": {

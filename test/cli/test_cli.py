@@ -11,7 +11,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 import torch_accel_ext as accel
-from helpers import cli, python, run
+from helpers import ROOT, cli, python, run
 from simulated_cuda import H100, plug_in
 
 CPU = "--devices-per-host=0"
@@ -83,7 +83,7 @@ def test_import_serves_any_plugin(tmp_path):
         "import helpers\n"
         "helpers.add_plugin('npu', get_device_name='Chip {}'.format, _lazy_init=lambda: None)"
     )
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])
+    path = os.pathsep.join([str(tmp_path), f"{ROOT}/test", os.getenv("PYTHONPATH", "")])
     listed = json.loads(cli("--import", "vendor", "--json", env={"PYTHONPATH": path}).stdout)
     assert [device["name"] for device in listed["devices"]] == ["Chip 0", "Chip 1"]
 
@@ -199,5 +199,5 @@ def test_audit_asks_a_plugin_in_the_main_thread(tmp_path):
         "    return {'name': 'Chip'}\n"
         "helpers.add_plugin('npu', get_device_properties=properties)"
     )
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])
+    path = os.pathsep.join([str(tmp_path), f"{ROOT}/test", os.getenv("PYTHONPATH", "")])
     assert "rank 0: Chip" in cli("--import", "vendor", "audit", env={"PYTHONPATH": path}).stdout

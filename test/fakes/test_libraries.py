@@ -29,8 +29,13 @@ NVIDIA = list(EXPECTED)[:4]
 
 
 def decisions(python, how, keys, env):
-    env = {**env, "TORCH_ACCEL_EXT_NATIVE": "off", "PYTHONPATH": ROOT, "HF_HUB_OFFLINE": 1}
-    output = run(python, ROOT / "test/library_decisions.py", how, *keys, env=env).stdout
+    env = {
+        **env,
+        "TORCH_ACCEL_EXT_NATIVE": "off",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/test",
+        "HF_HUB_OFFLINE": 1,
+    }
+    output = run(python, ROOT / "test/fakes/library_decisions.py", how, *keys, env=env).stdout
     return json.loads(output.splitlines()[-1])
 
 
