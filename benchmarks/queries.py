@@ -67,10 +67,10 @@ def calls() -> list[Row]:
         ns = nanoseconds({current, torchs})
         return [(f"`{current}` without the extension", *contest(ns, current, torchs, 8))]
     contests = [
-        (current, torchs, 40),
+        (current, torchs, 30),
         *(
             (f"accel.get_device_name({device!r})", f"torch.cuda.get_device_name({device!r})", times)
-            for device, times in [(index, 18.7), (f"cuda:{index}", 20)]
+            for device, times in [(index, 15), (f"cuda:{index}", 20)]
         ),
         ("accel.get_device_uuid()", "torch.cuda.get_device_properties()", 15),
         ("accel.get_device_properties()", "torch.cuda.get_device_properties()", 15),
@@ -82,7 +82,7 @@ def calls() -> list[Row]:
     rows = [(f"`{row[0]}`", *contest(ns, *row)) for row in contests]
     ratio = ns[current] / ns[FLOOR]
     result = f"{ratio:.2f} times the floor, `{FLOOR}` ({ns[FLOOR]:.0f} ns)"
-    return [rows[0], (rows[0][0], result, "at most 1.4 times", ratio <= 1.4), *rows[1:]]
+    return [rows[0], (rows[0][0], result, "at most 1.2 times", ratio <= 1.2), *rows[1:]]
 
 
 def contest(ns: dict[str, float], ours: str, theirs: str, target: float) -> tuple[str, str, bool]:
