@@ -71,10 +71,28 @@ def a_visit_to_the_stream(x, stream, ask):
     return x @ x, inner, ask()
 
 
+def a_visit_by_way_of_a_side_stream(x, stream, ask):
+    x, earlier = x @ x, torch.cuda.current_stream()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    x, inner = set_stream_and_ask(x, stream, ask)
+    torch.cuda.set_stream(earlier)
+    return x @ x, inner, ask()
+
+
+def a_break_after_set_stream_in_a_devices_block(x, stream, ask):
+    with torch.cuda.device(2):
+        x, _ = set_stream_and_ask(x @ x, stream, ask)
+        torch._dynamo.graph_break()
+        return x @ x, ask()
+
+
 WITHOUT_SET_STREAM = no_stream, a_devices_block, a_streams_block, an_earlier_streams_block
-STAYING = set_stream_in_a_devices_block, set_a_stream_of_this_device
-SWITCHING = ask_and_set_stream, set_stream_and_ask, a_visit_to_the_stream
-PROGRAMS = *WITHOUT_SET_STREAM, *STAYING, *SWITCHING
+SWITCHING = ask_and_set_stream, set_stream_and_ask, set_stream_in_a_devices_block
+SWITCHING += a_visit_to_the_stream, a_visit_by_way_of_a_side_stream
+# Stock torch ends this on another device than eager code does, and the extension names that one.
+WRONG_ON_STOCK = (a_break_after_set_stream_in_a_devices_block,)
+WITH_SET_STREAM = set_a_stream_of_this_device, *SWITCHING, *WRONG_ON_STOCK
+PROGRAMS = *WITHOUT_SET_STREAM, *WITH_SET_STREAM
 
 
 class Call(NamedTuple):

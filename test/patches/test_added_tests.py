@@ -48,7 +48,7 @@ def test_the_comparison_with_the_vendor_tool_skips_under_mig(patched, tmp_path):
 
 def test_the_one_in_test_cuda_passes(patched):
     """The rest of that file needs a GPU even to be imported."""
-    method = textwrap.dedent(added_text("test/backends/test_cuda.py"))
+    method = textwrap.dedent(added_text("test/test_cuda.py"))
     patched.run_python(f"{method}\nimport unittest\ntest_uuid_is_a_value(unittest.TestCase())")
 
 

@@ -17,7 +17,7 @@ REWRITES = {
     ),
 }
 # Dynamo has changed too much for the handlers to share their lines. Both pass the same tests.
-HANDLERS = {"torch/_dynamo/variables/torch.py", "torch/_dynamo/variables/ctx_manager.py"}
+HANDLERS = {"torch/_dynamo/variables/torch.py"}
 RENAMED = {"docs/source/accelerator.md": "docs/source/accelerator.rst"}
 # MPSDevice has no name.
 LEFT_OUT = {"aten/src/ATen/mps/MPSGuardImpl.h"}

@@ -55,7 +55,7 @@ def test_a_program_without_set_stream_is_as_on_stock_torch(runs):
 
 def test_set_stream_acts_as_on_stock_torch_or_as_in_eager_code(runs):
     """Behind AOTAutograd, stock torch sets a stream only in a call that compiles."""
-    for name, backend in pairs(programs.STAYING + programs.SWITCHING):
+    for name, backend in pairs(programs.WITH_SET_STREAM):
         stock, patched = runs["stock"][name, backend], runs["patched"][name, backend]
         assert patched[0] == stock[0], (name, backend)
         for found, *allowed in zip(patched, stock, runs["stock"][name, None], strict=True):
@@ -78,7 +78,8 @@ def test_a_compiled_name_is_the_eager_one(runs, way):
         return [call.results for call in runs[way][key]]
 
     assert results("set_stream_and_ask", None) == [(9, MACHINE[i].name) for _, i in programs.CALLS]
-    for name, backend in pairs(programs.PROGRAMS, ("eager", "aot_eager")):
+    chosen = set(programs.PROGRAMS) - set(programs.WRONG_ON_STOCK if way == "our name" else ())
+    for name, backend in pairs(chosen, ("eager", "aot_eager")):
         assert results(name, backend) == results(name, None), (name, backend)
 
 

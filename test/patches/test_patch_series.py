@@ -85,7 +85,7 @@ def test_the_readmes_command_completes_an_older_releases_stub(tmp_path, release)
 
 def test_the_downloaded_files_are_those_of_the_installed_wheel():
     paths = [path for path in series.changed_files() if path.endswith((".h", ".py"))]
-    paths.remove("test/backends/test_cuda.py")
+    paths.remove("test/test_cuda.py")
     for path, text in wheel.read(paths, wheel.installed_release()).items():
         assert text in (wheel.package() / wheel.location(path)).read_text(), path
 

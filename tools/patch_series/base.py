@@ -34,7 +34,7 @@ APPROXIMATE = {
         for kind in ("cuda", "xpu")
     },
     "docs/source/accelerator.md": {"    set_stream"},
-    "test/backends/test_cuda.py": {"        self.assertEqual(len(uuid.bytes), 16)", ""},
+    "test/test_cuda.py": {"        self.assertEqual(len(uuid.bytes), 16)", ""},
     "torch/_C/__init__.pyi.in": {
         "class _CudaDeviceProperties:",
         "    uuid: str",
