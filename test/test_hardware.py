@@ -34,6 +34,8 @@ def row(request):
         cards := card_behaviours.TABLE[request.param].cards
     ):
         pytest.skip(f"needs {cards} of NVIDIA's GPUs")
+    if "numpy" in request.param:
+        pytest.importorskip("numpy")
     return request.param
 
 
@@ -50,3 +52,13 @@ def test_the_real_card_does_what_a_fake_does(row):
 )
 def test_the_checks_over_the_simulated_driver(driver, name):
     check(name)
+
+
+def test_they_are_collected_with_only_torch_and_pytest():
+    code = """
+        import sys, pytest
+        sys.modules.update(dict.fromkeys(["expecttest", "hypothesis", "build", "tabulate"]))
+        sys.exit(pytest.main(["-q", "-pno:cacheprovider", "-m", "hardware", "--collect-only"]))
+    """
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "TORCH_ACCEL_EXT_NATIVE": "off"}
+    assert "::test_current_device_name\n" in run_python(code, cwd=ROOT, env=env).stdout
