@@ -31,6 +31,7 @@ def test_properties():
         "shared_memory_per_block": 227 * 2**10,
         "l2_cache_size": 50 * 2**20,
         "is_integrated": False,
+        "reported_dtypes": None,
         "slug": "NVIDIA_H100_80GB_HBM3_sm_90",
     }
 
