@@ -132,6 +132,13 @@ def write_audit(path: Path, size: int, has_changed: bool) -> None:
     path.write_text(json.dumps(document, indent=2))
 
 
+def seconds_for_command(arguments: list[object], status: int) -> float:
+    began = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert command_line([*map(str, arguments)]) == status
+    return time.perf_counter() - began
+
+
 def stored_audits() -> tuple[str, bool]:
     rows = []
     for size in (10_000, 100_000):
@@ -141,12 +148,9 @@ def stored_audits() -> tuple[str, bool]:
             write_audit(later, size, has_changed=True)
             row = [size, later.stat().st_size / 2**20]
             for status, arguments in enumerate([["show", later], ["diff", earlier, later]]):
-                seconds = []
-                for _ in range(3):
-                    began = time.perf_counter()
-                    with contextlib.redirect_stdout(io.StringIO()):
-                        assert command_line([*map(str, arguments)]) == status
-                    seconds.append(time.perf_counter() - began)
+                # A process for each run, as a user has. A later run would reuse the first's memory.
+                with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+                    seconds = pool.starmap(seconds_for_command, [(arguments, status)] * 3, 1)
                 row.append(statistics.median(seconds))
         rows.append(row)
     headers = ["ranks", "file, MiB", "show, s", "diff, s"]

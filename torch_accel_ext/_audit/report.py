@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from . import compare, ranges, stored, summary
+from . import compare, ranges
 from .hosts import gather
 from .schema import SCHEMA_VERSION, Record
 
@@ -132,6 +132,8 @@ class AuditReport:
         Raises:
             ValueError: It has another schema version, is malformed, or exceeds a limit.
         """
+        from . import stored  # Only when needed: every import of the package loads this file.
+
         audit = stored.read(document)
         findings = [
             Finding(f["kind"], f["severity"], tuple(f["ranks"]), f["message"], tuple(f["hosts"]))
@@ -160,6 +162,8 @@ class AuditReport:
 
     def __str__(self) -> str:
         """A summary of at most 24 lines of 100 characters, whatever the size of the job."""
+        from . import summary
+
         above = self.overview or summary.by_ranks(self.groups)
         return summary.render(self.world_size, self.ok, above, [*map(vars, self.findings)])
 

@@ -1,7 +1,6 @@
 """Asks a short-lived child process, so that the real runtime decides visibility and order."""
 
 import ast
-import dataclasses
 import math
 import os
 import re
@@ -19,15 +18,8 @@ _ANSWER = re.compile(rb"^%s(.*)\n" % ANSWER_MARK.encode(), re.MULTILINE)
 _LOADING = re.compile(r"^(LD_|DYLD_|PYTHON|PATH$)")
 # The variables as they were last seen. A change replaces this object.
 _latest: dict[Any, Any] | None = None
-_slots: dict[object, "_Slot"] = {}
-
-
-@dataclasses.dataclass
-class _Slot:
-    """One answer, and the lock of each process under which a thread asks for it."""
-
-    answers: list[Any] = dataclasses.field(default_factory=list)
-    locks: dict[int, threading.Lock] = dataclasses.field(default_factory=dict)
+# For each question: its one answer, and the lock under which each process's threads ask for it.
+_slots: dict[object, tuple[list[Any], dict[int, threading.Lock]]] = {}
 
 
 def is_this_one() -> bool:
@@ -74,17 +66,17 @@ def ask(
     environment = {os.fsdecode(name): os.fsdecode(value) for name, value in _snapshot().items()}
     environment.update(env or {})
     read = (v for v in environment.items() if backend.reads.search(v[0]) or _LOADING.match(v[0]))
-    slot = _slots.setdefault((*arguments, frozenset(read)), _Slot())
+    answers, locks = _slots.setdefault((*arguments, frozenset(read)), ([], {}))
     label = f"the child process that lists {backend.type!r} devices"
-    lock, began = slot.locks.setdefault(os.getpid(), threading.Lock()), time.monotonic()
+    lock, began = locks.setdefault(os.getpid(), threading.Lock()), time.monotonic()
     if not lock.acquire(timeout=timeout):
         raise processes.ChildError(f"{label} gave no answer within {timeout:g} s")
     try:
-        if not slot.answers:
+        if not answers:
             environment[LIFETIME_VARIABLE] = str(math.ceil(timeout) + 1)
             command = [python, *arguments]
             output = processes.run(label, command, timeout, environment, _ANSWER.search, began)
-            slot.answers.append(ast.literal_eval(_ANSWER.findall(output)[0].decode().strip()))
-        return slot.answers[0]
+            answers.append(ast.literal_eval(_ANSWER.findall(output)[0].decode().strip()))
+        return answers[0]
     finally:
         lock.release()

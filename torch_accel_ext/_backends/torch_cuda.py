@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import torch
 
 from .._properties import DeviceProperties
-from .._support.releases import RELEASE
 from .._support.text import clean
 from .module import ModuleBackend, field, read_uuid
 
@@ -27,8 +26,7 @@ class TorchCudaBackend(ModuleBackend):
     }
 
     def index_reader(self) -> Callable[[], int]:
-        # Older releases of dynamo guard only on torch.cuda's own function.
-        return super().index_reader() if RELEASE >= (2, 9) else torch.cuda.current_device
+        return torch.cuda.current_device
 
     def _count(self) -> int:
         # The public function may parse the visibility variables itself, and get them wrong.

@@ -8,7 +8,6 @@ import importlib.util
 import os
 import platform
 import sys
-import sysconfig
 from pathlib import Path
 from types import ModuleType
 
@@ -44,7 +43,7 @@ def name() -> str:
         torch.version.debug,
         torch.compiled_with_cxx11_abi(),
         sorted(item for item in vars(torch._C).items() if item[0].startswith("_PYBIND11_")),
-        sysconfig.get_config_var("SOABI"),
+        importlib.machinery.EXTENSION_SUFFIXES,  # They name Python's ABI.
         sys.platform,
         platform.machine(),
         sys.platform == "linux" and platform.libc_ver(),
