@@ -217,7 +217,7 @@ int cuDriverGetVersion(int* version) {
   const auto fault = env("SIMULATED_CUDA_FAULT");
   const int major = CUDART_VERSION / 1000 * 1000;
   *version = fault == "outdated" ? major - 1000 + 20
-      : fault == "behind"        ? major
+             : fault == "behind" ? major
                                  : CUDART_VERSION;
   return 0;
 }
