@@ -53,7 +53,7 @@ def traced_nodes() -> list[Any]:
 
 
 def guard_on_devices_of_input_streams() -> None:
-    """From torch 2.10 on, it guards only on such a stream's type."""
+    """From torch 2.10 on, dynamo guards only on such a stream's type."""
     dynamo = sys.modules["torch._dynamo"]
     for variable in _tracer().output.side_effects.id_to_variable.values():
         if isinstance(getattr(variable, "value", None), torch.Stream) and variable.source:
@@ -71,13 +71,13 @@ def _device_of(stream: Any) -> torch.device:
 
 
 def device_of_first_stream() -> torch.device | None:
-    """That of the stream that was current when the frame began."""
+    """The device of the stream that was current when the frame began."""
     kind = getattr(sys.modules["torch._dynamo"].source, "CurrentStreamSource", ())
     return next((_device_of(s) for s in _streams() if isinstance(s.source, kind)), None)
 
 
 def device_of_entered_stream() -> torch.device | None:
-    """That of the innermost stream's block, which annotates its nodes."""
+    """The device of the innermost stream's block. Dynamo annotates the nodes in such a block."""
     is_entered = "stream" in torch.fx.traceback.get_current_meta().get("custom", {})
     return _device_of(_streams()[-1]) if is_entered and _streams() else None
 
