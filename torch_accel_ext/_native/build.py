@@ -20,7 +20,10 @@ from .binary import BuildError
 
 _BUILT = re.compile(rb"^torch_accel_ext: built", re.MULTILINE)
 _ELSEWHERE = "; set TORCH_EXTENSIONS_DIR to a folder that has room and is not mounted noexec"
-_OF_THE_FOLDER = re.compile(r"No space left on device|Disk quota exceeded|Permission denied: '\./")
+# The build runs a script, ./cxx, from its folder.
+_OF_THE_FOLDER = re.compile(
+    "No space left on device|Disk quota exceeded|(?<=cxx: )Permission denied"
+)
 # torch writes paths into ninja's file and a shell's command line without escaping these.
 _UNESCAPED = re.compile(r"[:$|\n]")
 
@@ -65,7 +68,7 @@ def compile_into(folder: Path) -> Path:
         except processes.ChildError as error:
             output = error.output or ""
             if cause := _OF_THE_FOLDER.search(output):
-                message = f"cannot build in {place}: {cause[0].partition(':')[0]}{_ELSEWHERE}"
+                message = f"cannot build in {place}: {cause[0]}{_ELSEWHERE}"
             elif cause := re.search(r".*error( C\d+)?:.*", output):
                 message = f"the build failed: {shorten(cause[0], 300)}"
             else:
