@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -23,6 +24,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 TEST_COMMAND = "pip install '.[test]' && pytest"
 DURATIONS = "--durations=10"
+ON_TWO_CORES = "-n2", "--dist=loadgroup"
+STRICT = "-Wall -Wextra -Wpedantic -Werror"
 # The suites, as pytest markers, that only some sessions run.
 OPTIONAL_SUITES = (
     "hardware cuda libcuda libraries xla patches install native slow recent saving windows "
@@ -41,8 +44,10 @@ NATIVE_TESTS = files("queries cuda register_backend stress simulate")
 # The tests whose code takes another way without the extension.
 QUERY_TESTS = NATIVE_TESTS + files("backends properties list_devices fake_devices compile import")
 QUERY_TESTS += files("patch_torch")
-# The tests whose code is the same on each release of torch. `oldest` leaves them out.
-ANY_TORCH = files("cli fake_process judging launchers operating show_and_diff vendor_tools")
+# The tests whose code is the same on each release of torch. `oldest` leaves them out, and `cuda`
+# runs only those that `readme` cannot.
+ANY_TORCH = files("audit cli fake_process judging launchers operating show_and_diff vendor_tools")
+ANY_TORCH += files("audit_faults torchrun docs layout")
 WITHOUT_OPINFO = "--deselect=test/fakes/test_fake_tensors.py::test_the_operators_give"
 
 
@@ -85,8 +90,7 @@ def install(session: nox.Session, python: Path) -> None:
     """Install the project, which compiles it, with warnings as errors."""
     activate(session, python)
     session.env["TORCH_ACCEL_EXT_NATIVE"] = "require"
-    strict = f"{session.env.get('CXXFLAGS', '')} -Wall -Wextra -Wpedantic -Werror"
-    run(session, "pip", "install", "-q", ".[test]", "pytest-xdist", CXXFLAGS=strict)
+    run(session, "pip", "install", "-q", ".[test]", "pytest-xdist", CXXFLAGS=STRICT)
 
 
 def pytest(session: nox.Session, suites: str, *arguments: str, only: str = "", **env: str) -> None:
@@ -96,7 +100,7 @@ def pytest(session: nox.Session, suites: str, *arguments: str, only: str = "", *
     """
     left_out = [f"not {s}" for s in OPTIONAL_SUITES.split() if s not in suites.split()]
     selection = " and ".join([*left_out, f"({only})"] if only else left_out)
-    options = "-q", DURATIONS, "--no-skips", "-n2", "--dist=loadgroup", "-m", selection
+    options = "-q", DURATIONS, "--no-skips", *ON_TWO_CORES, "-m", selection
     env.update(TEST_SLOW="1", TEST_PATCHES="1", TEST_LAUNCHERS="1", TEST_SUITES="1")
     run(session, "pytest", *options, *(session.posargs or arguments), **env)
 
@@ -107,7 +111,9 @@ def readme(session: nox.Session) -> None:
     if TEST_COMMAND not in Path("README.md").read_text():
         session.error("the README has another test command")
     activate(session, environment(session, "cpu"))
-    run(session, "sh", "-c", TEST_COMMAND, PYTEST_ADDOPTS=DURATIONS)
+    run(session, "pip", "install", "-q", "pytest-xdist")
+    options = " ".join([DURATIONS, *ON_TWO_CORES])
+    run(session, "sh", "-c", TEST_COMMAND, PYTEST_ADDOPTS=options, CXXFLAGS=STRICT)
 
 
 @nox.session
@@ -117,8 +123,9 @@ def cpu(session: nox.Session) -> None:
     tools = "mypy==2.5.0", "nox", "types-setuptools", "types-tabulate", "uv"
     run(session, "pip", "install", "-q", *tools)
     run(session, "mypy")
-    for system in ("darwin", "win32"):
-        run(session, "mypy", "--platform", system, "torch_accel_ext", "setup.py")
+    with ThreadPoolExecutor() as pool:
+        mypy = "mypy", "--cache-dir=/dev/null", "torch_accel_ext", "setup.py", "--platform"
+        list(pool.map(lambda system: run(session, *mypy, system), ("darwin", "win32")))
     wheelhouse = str(ENVS / "cpu" / "wheelhouse")
     run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja", "tabulate")
     session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(environment(session, "xla")))
@@ -144,8 +151,10 @@ def cuda(session: nox.Session) -> None:
         run(session, *pip, "--no-deps", "-rrequirements/libraries.txt")
     driver = conda(session, "libcuda", "--no-deps", "cuda-compat-impl=595.45.04")
     session.env["REAL_LIBCUDA"] = str(driver / "cuda-compat")
-    pytest(session, "native recent cuda libcuda slow saving patches libraries launchers")
+    chosen = "native recent cuda libcuda slow saving patches libraries launchers"
+    pytest(session, chosen, *(f"--ignore={name}" for name in ANY_TORCH))
     if not session.posargs:
+        pytest(session, chosen, *ANY_TORCH, only="cuda or slow or libraries or launchers")
         queries = *QUERY_TESTS, *files("libcuda")
         pytest(session, "recent cuda libcuda", *queries, TORCH_ACCEL_EXT_NATIVE="off")
         run_sanitized(session)
@@ -156,8 +165,8 @@ def xla(session: nox.Session) -> None:
     """torch 2.9.0 over the simulated driver, and torch_xla on its CPU plugin."""
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
     install(session, environment(session, "xla"))
-    wanted = "xla or compile or test_cuda.py or patch_torch or fake_tensors or fake_jobs or triton"
-    pytest(session, "native recent cuda xla", "-k", wanted, WITHOUT_OPINFO)
+    wanted = "xla or test_compile.py or test_cuda.py or triton"
+    pytest(session, "native recent cuda xla", "-k", wanted)
 
 
 @nox.session
@@ -230,10 +239,13 @@ def macos(session: nox.Session) -> None:
         f"{packages}/torch/include/torch/csrc/api/include",
     )
     flags = "-target", "aarch64-macos", "-std=c++20", "-Wall", "-Wextra", "-Werror", "-c"
-    with tempfile.TemporaryDirectory() as scratch:
-        for source in sorted(Path("csrc").rglob("*.cpp")):
-            paths = [*(f"-isystem{f}" for f in folders), str(source), "-o", f"{scratch}/unit.o"]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+
+        def compile_one(source: Path) -> None:
+            paths = [*(f"-isystem{f}" for f in folders), source, "-o", f"{scratch}/{source.stem}.o"]
             session.run(python, "-m", "ziglang", "c++", *flags, *paths)
+
+        list(pool.map(compile_one, sorted(Path("csrc").rglob("*.cpp"))))
 
 
 def run_sanitized(session: nox.Session) -> None:

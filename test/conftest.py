@@ -182,7 +182,8 @@ def bare(tmp_path):
     shutil.copytree(os.path.dirname(torch_accel_ext.__file__), copy, ignore=junk)
     shutil.copytree(ROOT / "csrc", copy / "csrc")
     unset = dict.fromkeys(["XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR", "TORCH_ACCEL_EXT_NATIVE"])
-    return {**unset, "PYTHONPATH": copy.parent, "HOME": tmp_path / "home", "TMPDIR": tmp_path}
+    places = {"PYTHONPATH": copy.parent, "HOME": tmp_path / "home", "TMPDIR": tmp_path}
+    return {**unset, **places, "CXXFLAGS": "-O0"}
 
 
 @pytest.fixture

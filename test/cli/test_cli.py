@@ -161,10 +161,10 @@ def test_output_to_a_dash_and_to_a_pipe(tmp_path):
     assert "cannot write p: nothing reads it" in result.stderr
 
 
-def test_output_to_a_socket_as_under_systemd():
+def test_output_to_a_socket_as_under_systemd(tmp_path):
     ours, theirs = socket.socketpair()
     command = python(), "-m", "torch_accel_ext", "audit", CPU, "--output", "/dev/stdout"
-    subprocess.run(command, stdout=theirs, check=True)
+    subprocess.run(command, stdout=theirs, check=True, cwd=tmp_path)
     assert b'"schema_version": 1' in ours.recv(2**16)
 
 

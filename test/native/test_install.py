@@ -31,11 +31,12 @@ class Venv:
         for tool in Path("/usr/bin").iterdir():
             if not tool.name.startswith("ninja"):
                 (tools / tool.name).symlink_to(tool)
-        unset = "PYTHONPATH XDG_CACHE_HOME TORCH_EXTENSIONS_DIR TORCH_ACCEL_EXT_NATIVE CXXFLAGS"
+        unset = "PYTHONPATH XDG_CACHE_HOME TORCH_EXTENSIONS_DIR TORCH_ACCEL_EXT_NATIVE"
         self.env = {
             **dict.fromkeys(unset.split()),
             "HOME": root / "home",
             "TMPDIR": root,
+            "CXXFLAGS": "-O0",  # For a quicker build.
             "PATH": tools,
             "PIP_NO_INDEX": 1,
             "PIP_FIND_LINKS": os.environ["WHEELHOUSE"],
