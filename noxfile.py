@@ -242,8 +242,8 @@ def macos(session: nox.Session) -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
 
         def compile_one(source: Path) -> None:
-            paths = [*(f"-isystem{f}" for f in folders), source, "-o", f"{scratch}/{source.stem}.o"]
-            session.run(python, "-m", "ziglang", "c++", *flags, *paths)
+            paths = [*(f"-isystem{f}" for f in folders), "-o", f"{scratch}/{source.stem}.o"]
+            session.run(python, "-m", "ziglang", "c++", *flags, *paths, source)
 
         list(pool.map(compile_one, sorted(Path("csrc").rglob("*.cpp"))))
 

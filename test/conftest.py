@@ -35,6 +35,7 @@ import torch
 
 TEST_TIME_LIMIT = 900
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.pop("PYTEST_ADDOPTS", None)  # It is not meant for a pytest that a test starts.
 
 
 def _native():

@@ -103,7 +103,7 @@ def test_the_readmes_transcript(tmp_path):
     )[1:]
     (tmp_path / "test_model.py").write_text(shown)
     for command, expected in zip(re.findall(r"^\$ (pytest.*)", text, re.M), calls, strict=True):
-        env = {"PYTEST_ADDOPTS": None, "CUDA_VISIBLE_DEVICES": None if "fake" in command else ""}
+        env = {"CUDA_VISIBLE_DEVICES": None if "fake" in command else ""}
         result = run(python(), "-m", *command.split(), cwd=tmp_path, env=env, status=None)
         expected = re.sub(r"in [\d.]+s", "in ...", expected)
         got = result.stderr + result.stdout
