@@ -19,8 +19,9 @@ Row = tuple[str, str, str, bool]
 Work = Callable[[str], Callable[[], object]]
 
 ENTER = """
-import time, torch{more}
+import gc, time, torch{more}
 from torch_accel_ext.testing import card, fake_devices
+gc.collect()  # Or the full collection that the imports have made due may fall into the time.
 start = time.perf_counter()
 with fake_devices([card("H100")] * 8, patch_torch=True):
     print(time.perf_counter() - start)

@@ -125,7 +125,7 @@ def seconds_for_headers() -> float:
     """The floor of a build: the slower of its two sets of headers, with no code of ours."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     folders = sysconfig.get_path("include"), f"{torch.__path__[0]}/include"
-    options = ["-std=c++20", "-O2", *(f"-isystem{folder}" for folder in folders)]
+    options = ["-std=c++20", "-O3", *(f"-isystem{folder}" for folder in folders)]
     command = [*compiler, *options, "-c", "-xc++", "-", "-o", os.devnull]
 
     def seconds(header: str) -> float:

@@ -13,27 +13,33 @@
 namespace torch_accel_ext::fake {
 
 struct Checks {
+  struct Named {
+    std::optional<Device> device;
+    bool isMixed = false; // Whether they also name another, or the CPU.
+  };
+
   // Checks each argument by itself. Returns the device that they name.
-  std::optional<Device> admit() const {
+  Named admit() const {
     const DeviceType type = *machine->type;
     if (machine->isBroken) {
       fail({Matter::kForked, type});
     }
-    std::optional<Device> device;
+    Named named;
     for (const IValue& value : arguments) {
       eachTensor(value, [&](const Tensor& tensor) {
-        if (tensor.device().type() == type) {
+        const Device own = tensor.device();
+        if (own.type() == type) {
           checkMemory(isSparse(tensor) ? piecesOf(tensor).back() : tensor);
-          const Card& card = machine->cards[indexOn(machine, tensor.device())];
-          checkDtype(card, tensor);
-          device = device.value_or(tensor.device());
+          checkDtype(machine->cards[indexOn(machine, own)], tensor);
+          named.device = named.device.value_or(own);
         }
+        named.isMixed |= named.device != own;
       });
       if (value.isDevice() && value.toDevice().type() == type) {
-        device = value.toDevice();
+        named = {value.toDevice(), true};
       }
     }
-    return device;
+    return named;
   }
 
   void checkDevices(Device device) const {

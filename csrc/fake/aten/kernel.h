@@ -66,7 +66,7 @@ class Kernel final : public c10::OperatorKernel {
   // The device to run on. There is none if only a generator has led here, which
   // the CPU's kernel will refuse.
   std::optional<Device> check(const Checks& checks) const {
-    const auto named = checks.admit();
+    const auto [named, isMixed] = checks.admit();
     const auto& all = checks.arguments;
     if (!named &&
         std::any_of(
@@ -83,7 +83,9 @@ class Kernel final : public c10::OperatorKernel {
     } else if (spec_.way == Way::kCpuOnly) {
       fail({Matter::kCpuOnly, device, spec_.op});
     }
-    checks.checkDevices(device);
+    if (isMixed) {
+      checks.checkDevices(device);
+    }
     return device;
   }
 

@@ -124,15 +124,11 @@ class Views {
       return like(tensor, toDevice(tensor.storage()));
     }
     // Nothing else knows of it, as is usual, so it can change sides itself.
-    auto* storage = tensor.storage().unsafeGetStorageImpl();
-    auto host = storage->set_data_ptr(c10::DataPtr());
-    storage->set_data_ptr_noswap(adopt(
-        machine_,
-        device_.index(),
-        std::move(host),
-        storage->nbytes(),
-        storage));
-    storage->set_allocator(&memory_);
+    const Storage& storage = tensor.storage();
+    auto host = storage.set_data_ptr(c10::DataPtr());
+    storage.set_data_ptr_noswap(adopt(
+        machine_, device_.index(), std::move(host), storage.nbytes(), storage));
+    storage.unsafeGetStorageImpl()->set_allocator(&memory_);
     followStorage(tensor, device_);
     return tensor;
   }

@@ -55,8 +55,8 @@ void resize(const Storage& storage, size_t size) {
   checkOwner(*machine, storage);
   checkRoom(*machine, index, size, size);
   auto* impl = storage.unsafeGetStorageImpl();
-  auto fresh =
-      adopt(machine, index, c10::GetCPUAllocator()->allocate(size), size, impl);
+  auto fresh = adopt(
+      machine, index, c10::GetCPUAllocator()->allocate(size), size, storage);
   static const Name name = nameOf("resize_");
   Launch launch(
       machine, currentStream(machine, {storage.device_type(), index}), name);

@@ -27,7 +27,7 @@ void giveTwin(Block& block) {
   auto* impl = twin.unsafeGetStorageImpl();
   impl->set_received_cuda(true); // So that no card counts it.
   impl->set_data_ptr_noswap(adopt(
-      block.machine, block.index, std::move(block.host), block.size, impl));
+      block.machine, block.index, std::move(block.host), block.size, twin));
   Locked locked;
   block.twin = std::move(twin);
   owner(block).storage.reset(); // It stays usable: only graphs have it.

@@ -180,13 +180,13 @@ struct Selection {
 
 inline Selection& selectionOn(const std::shared_ptr<Machine>& machine) {
   thread_local std::list<Selection> all;
-  all.remove_if([](const Selection& own) { return own.machine.expired(); });
   auto own = std::find_if(all.begin(), all.end(), [&](const Selection& other) {
     // Unlike lock(), this changes no atomic count.
     return !other.machine.owner_before(machine) &&
            !machine.owner_before(other.machine);
   });
   if (own == all.end()) {
+    all.remove_if([](const Selection& old) { return old.machine.expired(); });
     std::vector<c10::StreamId> streams(machine->cards.size());
     own = all.insert(all.end(), {machine, -1, 0, std::move(streams)});
   }

@@ -111,10 +111,11 @@ inline c10::DataPtr adopt(
     DeviceIndex index,
     c10::DataPtr host,
     size_t size,
-    c10::StorageImpl* storage = nullptr) {
+    const Storage& storage = {}) {
   const Device device(*machine->type, index);
   const bool isUncounted =
-      ownThread.isReplaying || (storage && storage->received_cuda());
+      ownThread.isReplaying ||
+      (storage && storage.unsafeGetStorageImpl()->received_cuda());
   size = host ? size : 0; // A tensor that is known to be zero has no memory.
   void* address = host.get();
   const size_t counted = isUncounted ? 0 : size;
@@ -129,8 +130,7 @@ inline c10::DataPtr adopt(
     block = &place->second;
     block->place = place;
     if (storage) {
-      block->storage.emplace(
-          c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+      block->storage = storage.getWeakStorageImpl();
     }
     account(*block, 1);
   }
@@ -157,10 +157,9 @@ inline void fill(
     DeviceIndex index,
     const Storage& storage,
     const Storage& host) {
-  auto* impl = storage.unsafeGetStorageImpl();
-  impl->set_data_ptr_noswap(
-      adopt(machine, index, lend(host), host.nbytes(), impl));
-  impl->set_nbytes(host.nbytes());
+  storage.set_data_ptr_noswap(
+      adopt(machine, index, lend(host), host.nbytes(), storage));
+  storage.set_nbytes(host.nbytes());
 }
 
 // The caller holds the lock.

@@ -126,10 +126,10 @@ struct Order {
 
   // Drops the uses with which nothing can race, unless also with this one.
   void add(History& history, const Use& use) const {
+    // The first two cases are the usual ones, and only save time.
     if (history.empty()) {
       return history.push_back(use);
-    } else if (history.size() == 1 && isSettled(history[0], use)) { // As is
-                                                                    // usual.
+    } else if (history.size() == 1 && isSettled(history[0], use)) {
       history[0] = use;
       return;
     }

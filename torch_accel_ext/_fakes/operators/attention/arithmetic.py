@@ -13,6 +13,7 @@ from torch import Tensor
 
 _SCORES_AT_ONCE = 2**19
 _FEWEST_ROWS = 32
+_FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -62,9 +63,37 @@ class Attention:
             return
         query, key, value = self._wide()
         grad = _contiguous_floats(grad)
+        if self._is_plain:
+            given = grad, query, key, value, out.float(), logsumexp, 0.0, self.after == 0
+            found = _FUSED_BACKWARD(*given, scale=1.0)
+        else:
+            found = self._gradients(grad, (query, key, value), out, logsumexp, into[3:])
+        found[0].mul_(self._scale)
+        for result, wide in zip(into, found, strict=False):
+            if result.size(1) != wide.size(1):
+                wide = wide.unflatten(1, (result.size(1), -1)).sum(2)
+            result.copy_(wide.sum_to_size(result.shape))
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the CPU has a kernel for it. Its forward kernel would turn some NaNs to zeros."""
+        is_square = self.query.size(2) == self.key.size(2)
+        sees_plainly = self.before is None and self.after in (None, 0 if is_square else None)
+        is_alike = self.query.size(3) == self.value.size(3) and self.key.numel() > 0
+        return sees_plainly and is_alike and self.bias is None and not self.dropout
+
+    def _gradients(
+        self,
+        grad: Tensor,
+        inputs: tuple[Tensor, ...],
+        out: Tensor,
+        logsumexp: Tensor,
+        of_biases: list[Tensor],
+    ) -> tuple[Tensor, ...]:
+        query, key, value = inputs
         means = (grad * out).sum(-1, keepdim=True)
-        of_query, of_key, of_value = (torch.zeros_like(t) for t in (query, key, value))
-        for of_bias in into[3:]:
+        of_query, of_key, of_value = (torch.zeros_like(t) for t in inputs)
+        for of_bias in of_biases:
             of_bias.zero_()
         for rows, keys, scores, kept in self._blocks(query, key):
             weights = scores.sub_(logsumexp[rows].unsqueeze(-1)).exp_()
@@ -75,12 +104,9 @@ class Attention:
             of_value[keys].add_((weights if kept is None else weights.mul_(kept)).mT @ grad[rows])
             of_key[keys].add_(slopes.mT @ query[rows])
             of_query[rows] = slopes @ key[keys]
-            for of_bias in into[3:]:
+            for of_bias in of_biases:
                 of_bias[rows][..., keys[2]] = slopes
-        for result, wide in zip(into, (of_query.mul_(self._scale), of_key, of_value), strict=False):
-            if result.size(1) != wide.size(1):
-                wide = wide.unflatten(1, (result.size(1), -1)).sum(2)
-            result.copy_(wide.sum_to_size(result.shape))
+        return of_query, of_key, of_value
 
     @property
     def _scale(self) -> float:
