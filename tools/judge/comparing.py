@@ -1,6 +1,7 @@
-"""Where a fake's sweep differs from the judge's, once the judge's own artefacts are set aside."""
+"""Where a fake's sweep differs from the judge's or a real card's, once artefacts are set aside."""
 
 import collections
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -15,6 +16,14 @@ _LEFT_TO_CUDNN = re.compile(r"nn\.functional\.conv\w+\|u?int")
 # The sizes of these operators' results are values that they read back.
 SIZED_BY_VALUES = re.compile(
     "nonzero|unique|argwhere|masked_select|bincount|repeat_interleave|one_hot|getitem|combinations"
+)
+# No two devices need agree on these operators' values.
+_UNSPECIFIED = re.compile(
+    # They are left as they were, or drawn.
+    r"empty|^rand|^(log_)?normal|uniform|bernoulli|cauchy|exponential|geometric|multinomial|rrelu|"
+    r"(?i:dropout)|fractional|lowrank|attention_forward|"
+    # Ties may fall either way, and a basis may have other signs.
+    r"^(arg)?sort|topk|kthvalue|^mode|svd(?!vals)|eigh?$"
 )
 
 
@@ -46,9 +55,41 @@ def compare(judge: Sweep, fake: Sweep) -> Comparison:
         else:
             compared += 1
             if kind := _difference(name, theirs, fake[key]):
-                detail = [o and o.get(kind, o.get("words")) for o in (theirs, fake[key])]
-                differences[kind][name].append(f"{sample}, {variant}: {detail[0]} | {detail[1]}")
+                differences[kind][name].append(_detail(kind, key, theirs, fake[key]))
     return Comparison(compared, artefacts, differences)
+
+
+def with_a_card(real: Sweep, fake: Sweep) -> Comparison:
+    """Of the calls that the fake has made. It also compares values."""
+    artefacts = collections.Counter[str]()
+    differences: Any = collections.defaultdict(lambda: collections.defaultdict(list))
+    for key, ours in fake.items():
+        name, theirs = key.partition("|")[0], real[key] or {"error": "a crash"}
+        if kind := _difference(name, theirs, ours):
+            differences[kind][name].append(_detail(kind, key, theirs, ours))
+        elif "error" not in theirs and _UNSPECIFIED.search(name):
+            artefacts["only the values, which are unspecified"] += 1
+        elif "error" not in theirs and (pair := _unlike_values(key, theirs, ours)):
+            differences["values"][name].append(
+                _detail("values", key, *({"values": v} for v in pair))
+            )
+    return Comparison(len(fake), artefacts, differences)
+
+
+def _unlike_values(key: str, theirs: Sweep, ours: Sweep) -> tuple[float, float] | None:
+    """The error may be a share of a result's largest value. cuDNN has float32 round to TF32."""
+    for dtype, one, other in zip(theirs["dtype"], theirs["values"], ours["values"], strict=True):
+        share = 0.05 if re.search("16|complex32|autocast", dtype + key) else 0.002
+        room = share * max([0.001, *(abs(x) for x in (*one, *other) if math.isfinite(x))])
+        for x, y in zip(one, other, strict=True):
+            if repr(x) != repr(y) and not abs(x - y) <= room:
+                return x, y
+    return None
+
+
+def _detail(kind: str, key: str, *outcomes: Sweep | None) -> str:
+    theirs, ours = (o and o.get(kind, o.get("words")) for o in outcomes)
+    return f"{', '.join(key.split('|')[1:])}: {theirs} | {ours}"
 
 
 def _difference(name: str, theirs: dict[str, Any], ours: dict[str, Any] | None) -> str | None:

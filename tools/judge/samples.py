@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -43,7 +45,8 @@ def base_dtype(op: Any) -> torch.dtype:
 
 def of(op: Any, dtype: torch.dtype, count: int, among: int = 40) -> list[Sample]:
     """Dense ones without an empty tensor: that with most tensors, and others that are spread."""
-    torch.manual_seed(0)
+    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed(0)
     found = []
     with contextlib.suppress(Exception):  # Not each operator has samples of each dtype.
         for given in itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), among):

@@ -1,4 +1,4 @@
-"""Starts the processes of the judge and of the fake."""
+"""Starts the processes of the judge, of a real card and of the fake."""
 
 import os
 from collections.abc import Sequence
@@ -23,11 +23,26 @@ def of_the_judge(key: str) -> dict[str, str]:
 
 def sweep(key: str, share: int = 1, names: Sequence[str] = ()) -> comparing.Comparison:
     def run(variables: dict[str, str]) -> dict[str, Any]:
-        return steps.collect("tools.judge.sweep", [str(share), *names], variables)
+        return steps.collect("tools.judge.sweep", [*names, f"--shares={share}"], variables)
 
     with ThreadPoolExecutor() as pool:
         sides = of_the_judge(key), {**os.environ, **_COMMON, _FAKES: f"2x{key}"}
         return comparing.compare(*pool.map(run, sides))
+
+
+def with_values(key: str | None, names: Sequence[str] = ()) -> comparing.Sweep:
+    """The sweep of one fake or, without a key, of the machine's first real card."""
+    variables = {**os.environ, **_COMMON, _FAKES: key or "", "CUDA_VISIBLE_DEVICES": "0"}
+    shares = 1 if names else len(os.sched_getaffinity(0))
+
+    def run(share: int) -> comparing.Sweep:
+        options = [f"--shares={shares}", f"--share={share}", "--values", *["--real"] * (not key)]
+        return steps.collect("tools.judge.sweep", [*names, *options], variables)
+
+    with ThreadPoolExecutor(shares) as pool:
+        return {
+            call: found for part in pool.map(run, range(shares)) for call, found in part.items()
+        }
 
 
 def probe() -> dict[str, Any]:

@@ -1,13 +1,11 @@
-"""Makes many variants of OpInfo's calls on whatever plays CUDA here, and notes what they give.
+"""Makes many variants of OpInfo's calls on whatever plays CUDA here, and notes what they give."""
 
-Arguments: FILE SHARE [NAME...]. It takes one in SHARE of the operators, or the named ones.
-"""
-
+import argparse
 import contextlib
 import functools
 import itertools
 import os
-import sys
+import signal
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,16 +21,22 @@ from . import extra_calls, samples, steps, waiting
 from .samples import OTHER_CARD, Change, Sample, moved
 
 _DTYPES = "float16 bfloat16 float64 int64 int32 uint8 bool complex64"
+_MOST_VALUES = 48
+_options = argparse.Namespace()
 
 
 def outcome(call: Callable[[], object], mode: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
+    if _options.values:
+        torch.default_generator.manual_seed(0)  # For the layers' weights.
     try:
         with waiting.noted(found), contextlib.ExitStack() as modes:
             if mode == "deterministic":
                 modes.enter_context(deterministic())
             modes.enter_context(torch.autocast("cuda", enabled=mode == "autocast"))
             results = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, Tensor)]
+        if _options.values:
+            torch.cuda.synchronize()  # An assert in a kernel shows only now.
     except Exception as error:
         return {"error": type(error).__name__, "words": str(error)[:200]}
     return {
@@ -41,7 +45,16 @@ def outcome(call: Callable[[], object], mode: str) -> dict[str, Any]:
         "dtype": [str(result.dtype) for result in results],
         "shape": [result.shape for result in results],
         "strides": [strides_of(result) for result in results],
+        "values": [values_of(result) for result in results if _options.values],
     }
+
+
+def values_of(tensor: Tensor) -> list[float]:
+    """A few that are spread evenly."""
+    flat = tensor.detach().cpu().to_dense().flatten()
+    flat = flat[:: -(-len(flat) // _MOST_VALUES) or 1]
+    flat = torch.view_as_real(flat.cdouble().resolve_conj()) if flat.is_complex() else flat.double()
+    return [float(f"{value:.6g}") for value in flat.flatten().tolist()]
 
 
 def strides_of(tensor: Tensor) -> list[int]:
@@ -108,7 +121,9 @@ def _variants(op: Any, sample: Sample, is_first: bool) -> Iterator[tuple[str, Ca
         if op.inplace_variant and place < 2:
             yield f"{place} on the CPU, in place", vary(on_cpu, function=op.inplace_variant)
         if is_first:
-            yield f"{place} on another card", vary(_only(place, lambda t: moved(t, OTHER_CARD)))
+            if torch.cuda.device_count() > 1:
+                elsewhere = _only(place, lambda tensor: moved(tensor, OTHER_CARD))
+                yield f"{place} on another card", vary(elsewhere)
             is_float = tensor.is_floating_point()
             for dtype in (torch.half, torch.double) if is_float else (torch.int32, torch.uint8):
                 yield (
@@ -142,13 +157,36 @@ def _steps(ops: dict[str, Any], name: str) -> Iterator[steps.Step]:
             yield f"{name}|{number}|{variant}", step
 
 
-def main(path: str, share: str, *names: str) -> None:
+def _while_the_card_works(ops: dict[str, Any], name: str) -> Iterator[steps.Step]:
+    """After an assert in a kernel, only a new process can use it."""
+    for step in _steps(ops, name):
+        yield step
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            signal.raise_signal(signal.SIGKILL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("names", nargs="*", help="of the operators, in place of a share")
+    parser.add_argument("--shares", type=int, default=1, help="how many the operators make")
+    parser.add_argument("--share", type=int, default=0, help="which of them to take")
+    parser.add_argument("--values", action="store_true", help="note some values of each result")
+    parser.add_argument("--real", action="store_true", help="the card is a real one")
+    parser.parse_args(namespace=_options)
     ops = samples.database()
-    chosen = [
-        name for name in (*ops, *extra_calls.CALLS) if zlib.crc32(name.encode()) % int(share) == 0
+    names = _options.names or [
+        name
+        for name in (*ops, *extra_calls.CALLS)
+        if zlib.crc32(name.encode()) % _options.shares == _options.share
     ]
-    steps.work(Path(path), names or chosen, functools.partial(_steps, ops))
+    if _options.real:
+        steps.work_on_a_card(_options.file, names, functools.partial(_while_the_card_works, ops))
+    else:
+        steps.work(_options.file, names, functools.partial(_steps, ops))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
