@@ -3,6 +3,7 @@
 Each row is a function that asserts, and runs in a process in which CUDA has not started.
 """
 
+import functools
 import io
 import multiprocessing
 import pickle
@@ -11,6 +12,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 MIXED = "Expected all tensors to be on the same device"
 TABLE = {}
@@ -441,3 +443,69 @@ def sync_debug_mode_names_the_calls_that_wait():
     with pytest.warns(UserWarning, match="called a synchronizing CUDA operation"):
         x.cpu()
     assert torch.cuda.get_sync_debug_mode() == 1
+
+
+@row()
+def large_numbers_beside_float16():
+    x = ones(2).half()
+    refused(RuntimeError, "without overflow", lambda: torch.where(x > 0, -1e9, x))
+    refused(RuntimeError, "without overflow", lambda: x.masked_fill(x > 0, -1e9))
+    found = x.clamp(-1e9, 1e9), x * -6e4 + 7e4, (x / 128).add(x / 128, alpha=2**20 - 1)
+    assert computed([each[0].item() for each in found] == [1, 10000, 8192])
+    scaled = [(x / 128 * torch.tensor(2.0**16, device=device))[0] for device in ("cpu", "cuda")]
+    assert computed([each.item() for each in scaled] == [512, torch.inf])
+
+
+@row()
+def repeated_indices_have_a_gradient_beyond_bfloat16s_last_digit():
+    ids = torch.zeros(1000, dtype=torch.int64, device="cuda")
+    for look_up in (nn.functional.embedding, lambda ids, table: table[ids]):
+        table = ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
+        look_up(ids, table).sum().backward()
+        assert computed(table.grad.item() == 1000)
+
+
+@row()
+def fused_sgd_moves_every_half():
+    weights = ones(40, dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD([weights], 0.25, momentum=0.5, fused=True)
+    for _ in range(2):
+        weights.grad = torch.ones_like(weights)
+        optimizer.step()
+    assert computed(weights.tolist() == [1 - 0.25 - 0.25 * 1.5] * 40)
+
+
+@row()
+def recurrent_layers_have_no_forward_mode_and_one_dtype():
+    lstm_cell = nn.LSTMCell(2, 2).cuda()
+    for layer in (nn.LSTM(2, 2).cuda(), nn.GRU(2, 2).cuda(), lstm_cell, nn.GRUCell(2, 2).cuda()):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward AD with _"):
+            layer(forward_ad.make_dual(ones(1, 2), ones(1, 2)))
+    states = ones(1, 2), ones(1, 2).half()
+    refused(RuntimeError, "type Float but found Half", lambda: lstm_cell(ones(1, 2), states))
+
+
+@row()
+def least_squares_have_one_driver():
+    a, b = torch.eye(3, 2).cuda(), ones(3, 1)
+    refused(RuntimeError, "other than `gels`", lambda: torch.linalg.lstsq(a, b, driver="gelsd"))
+    found = torch.linalg.lstsq(a, b)
+    assert (found.residuals.shape, found.rank.shape) == ((1,), (0,))
+
+
+@row()
+def a_kernel_asserts_what_it_finds_in_the_values():
+    def fails(call):
+        call()
+        torch.cuda.synchronize()
+
+    calls = [
+        lambda: ones(3).masked_scatter(ones(3) > 0, ones(2)),
+        lambda: nn.functional.embedding_bag(ones(1, 1).long() * 3, ones(3, 2)),
+        lambda: torch.multinomial(ones(3) * torch.nan, 1),
+        lambda: torch.bernoulli(ones(2) * 2),
+        lambda: torch.poisson(-ones(2)),
+        lambda: torch._assert_async(ones(()) < 0),
+    ]
+    for call in calls if COMPUTES else ():  # After one, a real card serves only a new process.
+        assert "device-side assert triggered" in in_a_fork(functools.partial(fails, call))

@@ -126,6 +126,10 @@ void defineTypes(py::module_& m) {
       .value("WHOLE", Reach::kWhole)
       .value("PART", Reach::kPart)
       .value("INDICES", Reach::kIndices);
+  py::enum_<Widens>(m, "Widens", py::module_local())
+      .value("NEVER", Widens::kNever)
+      .value("FOR_LARGE_NUMBERS", Widens::kForLargeNumbers)
+      .value("ALWAYS", Widens::kAlways);
   py::enum_<Way>(m, "Way", py::module_local())
       .value("SAME_DEVICE", Way::kSameDevice)
       .value("OR_SCALARS", Way::kOrScalars)
@@ -209,7 +213,7 @@ void defineTypes(py::module_& m) {
               Layer,
               Way,
               std::map<std::string, Place>,
-              bool,
+              Widens,
               std::optional<Trigger>,
               Reach,
               Wait>(),
@@ -219,7 +223,7 @@ void defineTypes(py::module_& m) {
           arg("layer"),
           arg("way"),
           arg("places"),
-          arg("widens_halves"),
+          arg("widens"),
           arg("trigger"),
           arg("reach"),
           arg("wait"));

@@ -153,12 +153,15 @@ struct Trigger {
   std::set<Signature> signatures;
 };
 
+// When the CPU computes half precision in float32, and rounds once.
+enum class Widens { kNever, kForLargeNumbers, kAlways };
+
 struct KernelSpec {
   std::string op, overload;
   Layer layer;
   Way way;
   std::map<std::string, Place> places;
-  bool widensHalves; // The CPU computes them in float32, and rounds once.
+  Widens widens;
   std::optional<Trigger> trigger;
   Reach reach;
   Wait wait; // In each call. A rule may say that one waits more.

@@ -123,9 +123,14 @@ def test_a_kernel_stays_within_the_cards_memory():
 @pytest.mark.recent
 @fake_devices([card("H100")], patch_torch=True)
 def test_a_tensor_descriptor_pads_and_clips_its_block():
+    import triton
+
     import triton_samples as kernels
 
     x, out = torch.randn(3, 16, device="cuda"), torch.full((6, 16), 7.0, device="cuda")
+    with pytest.raises(RuntimeError, match="no allocator was set"):
+        kernels.described[(1,)](x, out, 3, 5)
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     kernels.described[(1,)](x, out, 3, 5)
     assert out.tolist() == [*x.tolist(), [0] * 16, [0] * 16, [7] * 16]
 

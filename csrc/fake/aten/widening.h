@@ -11,14 +11,17 @@ class Widening {
  public:
   // Floats that differ are left as they are, for the kernel to refuse.
   Widening(const KernelSpec& spec, c10::ArrayRef<IValue> arguments) {
-    if (!spec.widensHalves) {
+    if (spec.widens == Widens::kNever ||
+        (spec.widens == Widens::kForLargeNumbers &&
+         std::none_of(arguments.begin(), arguments.end(), isLargeNumber))) {
       return;
     }
     Dtypes floats = 0;
     for (const IValue& value : arguments) {
       eachTensor(value, [&](const Tensor& tensor) {
         const auto real = c10::toRealValueType(tensor.scalar_type());
-        floats |= c10::isFloatingType(real) ? bitOf(real) : 0;
+        floats |=
+            c10::isFloatingType(real) && !isNumber(tensor) ? bitOf(real) : 0;
         narrow_ = real == c10::kHalf || real == c10::kBFloat16 ? real : narrow_;
       });
     }
@@ -62,6 +65,26 @@ class Widening {
   }
 
  private:
+  static bool isNumber(const Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  }
+
+  // Whether it is a number beyond float16's range.
+  static bool isLargeNumber(const IValue& value) {
+    double number = value.isDouble() ? value.toDouble()
+                    : value.isInt()  ? value.toInt()
+                                     : 0;
+    if (value.isTensor() && isNumber(value.toTensor())) {
+      const Tensor& tensor = value.toTensor();
+      if (tensor.scalar_type() == c10::kDouble) {
+        number = *tensor.const_data_ptr<double>();
+      } else if (tensor.scalar_type() == c10::kLong) {
+        number = *tensor.const_data_ptr<int64_t>();
+      }
+    }
+    return std::abs(number) > 65504;
+  }
+
   static Tensor cast(const Tensor& tensor, ScalarType from, ScalarType to) {
     if (c10::toRealValueType(tensor.scalar_type()) != from) {
       return tensor;

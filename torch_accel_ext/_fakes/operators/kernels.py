@@ -9,7 +9,8 @@ from ..patching.patches import Patches
 from ..runtime import native
 from . import attention, batch_norm
 from .routing import dispatch_key
-from .table import HALVES, Call, Scope, kernel, rule
+from .rules.recurrent import refuse_tangents
+from .table import HALVES, Call, Scope, kernel, require, rule
 
 
 def install(patches: Patches, device_type: str) -> None:
@@ -42,9 +43,19 @@ def _plus(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
+def _check_cell(kind: str, gates: Tensor, *others: Tensor | None) -> None:
+    if not gates.is_cuda:
+        return
+    refuse_tangents(f"_thnn_fused_{kind}_cell", (gates, others))
+    for other in (tensor for tensor in others if tensor is not None):
+        own, found = (t.type().split(".")[-1].removesuffix("Tensor") for t in (gates, other))
+        require(own == found, f"expected scalar type {own} but found {found}")
+
+
 def _lstm_cell(
     x: Tensor, h: Tensor, cell: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
+    _check_cell("lstm", x, h, cell, x_bias, h_bias)
     admit, forget, fresh, emit = (_plus(x, x_bias) + _plus(h, h_bias)).chunk(4, 1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * fresh.tanh()
     return emit.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
@@ -53,6 +64,7 @@ def _lstm_cell(
 def _gru_cell(
     x: Tensor, h: Tensor, state: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
+    _check_cell("gru", x, h, state, x_bias, h_bias)
     x_reset, x_keep, x_fresh = _plus(x, x_bias).chunk(3, 1)
     h_reset, h_keep, h_fresh = _plus(h, h_bias).chunk(3, 1)
     fresh = (x_fresh + (x_reset + h_reset).sigmoid() * h_fresh).tanh()

@@ -22,8 +22,11 @@ IN_FLOAT32 = {
     # The card accumulates so, and a CPU without units for it would take many times as long.
     *("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm", "addmv", "dot", "vdot"),
     *("convolution", "_convolution", "convolution_backward"),
+    "embedding_dense_backward",
     *("_fft_c2c", "_fft_c2r", "_fft_r2c"),  # The CPU lacks it.
 }
+# The card keeps a number in float32, where the CPU would round it to the tensor's dtype first.
+_WITH_WIDE_NUMBERS = {"add", "sub", "clamp", "clamp_min", "clamp_max"}
 # By the name of a `native.Reach`. Any other operator uses the whole of its arguments.
 _REACHES = {
     "NONE": r"(new_)?empty|_efficientzerotensor|record_stream|_sparse_\w+_with_dims|_?resize_",
@@ -81,11 +84,17 @@ def spec(device_type: str, name: str, way: native.Way, layer: native.Layer) -> n
         layer=layer,
         way=way,
         places={argument: getattr(native.Place, place) for argument, place in places.items()},
-        widens_halves=op.removeprefix("aten::").removesuffix("_") in IN_FLOAT32,
+        widens=_widens(op.removeprefix("aten::").removesuffix("_")),
         trigger=table.trigger_of(name, device_type) if is_dense else None,
         reach=_reach(name, way),
         wait=_wait(name, layer),
     )
+
+
+def _widens(name: str) -> native.Widens:
+    if name in _WITH_WIDE_NUMBERS:
+        return native.Widens.FOR_LARGE_NUMBERS
+    return native.Widens.ALWAYS if name in IN_FLOAT32 else native.Widens.NEVER
 
 
 def _reach(name: str, way: native.Way) -> native.Reach:

@@ -55,11 +55,21 @@ def check_launch(machine: Machine, compiled: Any, grid: tuple[int, ...]) -> None
         return
     if any(size >= 2**31 for size in grid):  # The launcher takes each as an int of C.
         raise OverflowError("signed integer is greater than maximum")
+    _ask_for_scratch(compiled.metadata, math.prod(grid))
     is_nvidia = machine.vendor == "nvidia"
     is_too_wide = is_nvidia and any(size > _NVIDIAS_GRID for size in grid[1:])
     if math.prod(grid) > 0 and (is_too_wide or _threads(compiled) > _THREADS):
         runtime = "[CUDA]:" if is_nvidia else "[HIP]:  Code: 1, Messsage:"
         raise RuntimeError(f"Triton Error {runtime} invalid argument")
+
+
+def _ask_for_scratch(metadata: Any, blocks: int) -> None:
+    """A kernel that makes tensor descriptors needs the program to have set an allocator."""
+    if size := getattr(metadata, "global_scratch_size", 0):
+        allocator = importlib.import_module("triton.runtime._allocation")._allocator
+        allocate = allocator.get() if hasattr(allocator, "get") else allocator
+        stream = torch.cuda.current_stream().cuda_stream
+        allocate(blocks * metadata.num_ctas * size, metadata.global_scratch_align, stream)
 
 
 def bench(machine: Machine) -> Callable[..., list[float]]:

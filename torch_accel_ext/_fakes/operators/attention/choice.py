@@ -1,8 +1,8 @@
 """Which backend the card takes for attention, and torch's words for why not the others.
 
 Each rule yields its objections, of which torch gives only the first. The rules that torch has in a
-header change with the release that changed them. The rest were read from torch 2.6, 2.9 and 2.16,
-and another release follows the nearest of those.
+header change with the release that changed them. The rest were read from torch 2.6, 2.9, 2.11
+and 2.16, and another release follows the nearest of those.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from ...runtime import refusals
 from ...runtime.machine import Machine, machine_of
 from ..table import HALVES
 
-LIKE_2_9, LIKE_2_16 = RELEASE >= (2, 8), RELEASE >= (2, 13)
+LIKE_2_9, LIKE_2_11, LIKE_2_16 = ((2, minor) <= RELEASE for minor in (8, 11, 13))
 _MATH, _FLASH, _EFFICIENT, _CUDNN = range(4)
 _CUDNN_NAME = "cuDNN" if LIKE_2_9 else "CuDNN"
 _DTYPE_NAMES = {
@@ -183,7 +183,7 @@ def _cudnn_sizes(call: _Call) -> _Objections:
     """For the cuDNN that comes with the release's wheel on PyPI."""
     size, _, of_value = call.sizes(3)
     has_more = call.sm is None or call.sm == (9, 0) or call.sm[0] == 10
-    limit = 256 if LIKE_2_16 and has_more else 128
+    limit = 256 if LIKE_2_11 and has_more else 128
     if size > limit or of_value > limit:
         yield f"head_dim should be no more than {limit}"
     if size % 8 != 0 or of_value % 8 != 0:
@@ -396,7 +396,7 @@ def _priorities(sm: Capability | None) -> list[int]:
     block, order = _blocks[-1], torch._C._get_sdp_priority_order()
     is_first, block.has_chosen = not block.has_chosen, True
     is_wanted = is_first and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
-    if LIKE_2_16 and is_wanted and sm in ((9, 0), (10, 0), (10, 3)):
+    if LIKE_2_11 and is_wanted and sm in ((9, 0), (10, 0), (10, 3)):
         block.replaced, order = order, [_CUDNN, _FLASH, _EFFICIENT, _MATH, *order[4:]]
         torch._C._set_sdp_priority_order(order)
     return order

@@ -7,6 +7,7 @@ here encloses a later one of the same operator.
 # ruff: noqa: F401
 from . import (
     convolution,
+    halves,
     indexing,
     linalg,
     normalization,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..layouts import laid_out
-from ..table import Call, Scope, rule
+from ..table import Call, Scope, require, rule
 
 
 @rule("_linalg_svd", Scope.CUDA)
@@ -13,6 +13,14 @@ def _any_driver(call: Call) -> Any:
             f"torch.linalg.svd: unknown svd driver {call['driver']} in svd_cusolver computation"
         )
     return call.run(driver=None)
+
+
+@rule("linalg_lstsq.out", Scope.CUDA)
+def _only_for_full_rank(call: Call) -> Any:
+    """The CPU's own default also solves the others."""
+    words = "torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA"
+    require((call["driver"] or "gels").lower() == "gels", words)
+    return call.run(driver="gels")
 
 
 @rule("_linalg_svd.default", Scope.CUDA)

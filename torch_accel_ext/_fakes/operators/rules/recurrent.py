@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from ...._support.releases import RELEASE
-from ..table import Call, Scope, rule
+from ..table import Call, Scope, require, rule
 
 
 @rule("lstm gru rnn_tanh rnn_relu", Scope.NVIDIA)
@@ -14,12 +16,25 @@ def _one_backward_and_only_in_training(call: Call) -> Any:
     data = "input" if "input" in call.arguments else "data"
     has_bfloat16 = RELEASE >= (2, 10) and (call.card.capability or (0,)) >= (8,)
     has_dtype = has_bfloat16 or call[data].dtype != torch.bfloat16
-    if not (torch.backends.cudnn.enabled and has_dtype and torch.is_grad_enabled()):
+    if is_cudnns := torch.backends.cudnn.enabled and has_dtype:
+        refuse_tangents("_cudnn_rnn", call.arguments)
+    if not (is_cudnns and torch.is_grad_enabled()):
         return call.run()
     results = call.run(**{data: _once(call[data])}, params=[*map(_once, call["params"])])
     for result in () if call["train"] else results:
         _refuse(result, RuntimeError, "cudnn RNN backward can only be called in training mode")
     return results
+
+
+def refuse_tangents(op: str, arguments: object) -> None:
+    """For a fused kernel that has no derivative in forward mode."""
+    tensors = filter(torch.is_tensor, tree_leaves(arguments))
+    require(
+        all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors),
+        f"Trying to use forward AD with {op} that does not support it because it has not been "
+        "implemented yet.",
+        NotImplementedError,
+    )
 
 
 def _once(tensor: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from ...._support.releases import RELEASE
 from ..layouts import laid_out
-from ..table import Call, Scope, rule
+from ..table import Call, Scope, require, rule
 
 _TRANSFORMS = "_fft_c2c _fft_r2c _fft_c2r"
 
@@ -25,8 +26,10 @@ def _powers_of_two(call: Call) -> Any:
 
 @rule("_fft_r2c.default", Scope.ANY, dtypes=(torch.bfloat16,))
 def _bfloat16_in_float32(call: Call) -> Any:
-    data = call["self"]
-    return call.run(self=data.float() if data.dtype == torch.bfloat16 else data)
+    if call["self"].dtype != torch.bfloat16:
+        return call.run()
+    require(RELEASE > (2, 11), "cuFFT doesn't support tensor of type: BFloat16")
+    return call.run(self=call["self"].float())
 
 
 @rule("_fft_c2r.default", Scope.CUDA)

@@ -32,6 +32,8 @@ def lack_of_doubles(device_type: str, card: DeviceProperties) -> Exception:
 def _what_only_a_card_knows(machine: Machine, op: str, words: str) -> Exception | None:
     if words == "ZeroDivisionError":
         return refusals.needs_real_device("integer division by zero", "A card raises no error")
+    if "not implemented on the CPU" in words:
+        return refusals.needs_real_device(f"a mode of {op}", words)
     # Many a library has these for the card alone, and nothing says which.
     if not op.startswith("aten::") and re.search("not implemented for '(Half|BFloat16)'", words):
         return refusals.needs_real_device(f"{op} in half precision", f"On the CPU, {words}")
