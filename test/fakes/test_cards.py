@@ -121,13 +121,14 @@ def test_amds_limits(key, architecture, shared, dies):
         ("RTX5090", (2550, 14001), 512),
         ("H100", (1980, 2619), 5120),
         ("H100-PCIe", (1755, 1593), 5120),
+        ("H200", (1980, 3201), 6016),
         ("GB10", (2418, 8533), 256),
         ("MI250X", (1700, None), None),
         ("MI300X", (2100, 1300), 8192),
         ("MI355X", (2400, 2000), 8192),
         ("RX6600", (2750, 875), 128),
         ("RX7900XTX", (2526, 1250), None),
-        *((key, (None, None), None) for key in ("A10G", "H200", "B200", "B300")),
+        *((key, (None, None), None) for key in ("A10G", "B200", "B300")),
     ],
 )
 def test_clock_rates_in_kilohertz(key, megahertz, bits):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, run
 
 pytestmark = [pytest.mark.native, pytest.mark.cuda, pytest.mark.saving, pytest.mark.slow]
 IS_WHOLE = "WHOLE_SWEEP" in os.environ
@@ -49,3 +49,12 @@ def test_a_fake_agrees_with_the_judge(key):
         assert {kind: set(ops) for kind, ops in found.differences.items()} == {
             kind: set(ops) for kind, ops in KNOWN.items()
         }
+
+
+def test_a_card_that_computes_nothing_differs_in_its_specified_values_alone(tmp_path):
+    judge, names = (sys.executable, "-m", "tools.judge"), ("exp", "randn")
+    over_it = sys.executable, "-m", "torch_accel_ext._empty_runtime", "H100"
+    run(*over_it, *judge, "real", file := tmp_path / "card.json.gz", *names, cwd=ROOT)
+    lines = run(*judge, "sweep", "H100", *names, "--against", file, cwd=ROOT).stdout.splitlines()
+    assert "unspecified" in lines[0]
+    assert [line for line in lines[1:] if not line.startswith(" ")] == ["values: exp"]

@@ -1,4 +1,4 @@
-"""Compares the fakes with torch's own CUDA code, or records that code's rules for them."""
+"""Compares the fakes with torch's own CUDA code or a real card, or records that code's rules."""
 
 import argparse
 import gzip
@@ -16,10 +16,11 @@ def main() -> None:
     commands.add_parser("record", help="write the facts of this release of torch")
     sweep = commands.add_parser("sweep", help="list where a fake differs")
     sweep.add_argument("card", help="a key of the catalogue, such as H100")
-    sweep.add_argument("names", nargs="*", help="of OpInfo's operators (default: all)")
     sweep.add_argument("--against", metavar="FILE", help="a real card's sweep, for the judge's")
     real = commands.add_parser("real", help="write the sweep of this machine's first card")
     real.add_argument("file")
+    for command in (sweep, real):
+        command.add_argument("names", nargs="*", help="of OpInfo's operators (default: all)")
     options = parser.parse_args()
     if options.command == "record":
         path = facts.FOLDER / f"{RELEASE[0]}.{RELEASE[1]}.jsonl"
@@ -28,7 +29,7 @@ def main() -> None:
         return
     if options.command == "real":
         with gzip.open(options.file, "wt") as file:
-            json.dump(sides.with_values(None), file)
+            json.dump(sides.with_values(None, options.names), file)
         return
     if options.against:
         with gzip.open(options.against, "rt") as file:
