@@ -4,6 +4,7 @@ Runs each program on this machine's GPU, which must be idle, and under `fit` for
 With words, it takes the programs whose command has one of them.
 """
 
+import itertools
 import json
 import os
 import runpy
@@ -42,11 +43,10 @@ def run_here(program: str, *arguments: str) -> None:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    steps = []
+    steps = itertools.count(1)
 
     def after_step(*_: object) -> None:
-        steps.append(None)
-        if len(steps) == STEPS:
+        if next(steps) == STEPS:
             free, total = torch.cuda.mem_get_info()
             report = {
                 "peak_allocated": torch.cuda.max_memory_allocated(),

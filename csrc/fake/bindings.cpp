@@ -151,11 +151,8 @@ void defineTypes(py::module_& m) {
       .def_readonly("device", &Notice::device)
       .def_readonly("op", &Notice::op)
       .def_readonly("size", &Notice::size)
-      .def_readonly("words", &Notice::words)
-      .def_property_readonly(
-          "dtype", [](const Notice& notice) { return toPython(notice.dtype); });
+      .def_readonly("words", &Notice::words);
   py::class_<Span>(m, "Span", py::module_local())
-      .def_readonly("device", &Span::device)
       .def_readonly("start", &Span::start)
       .def_readonly("size", &Span::size);
   py::class_<CardSpec>(m, "CardSpec", py::module_local())

@@ -77,7 +77,6 @@ struct Notice {
   Device device;
   std::string op = "";
   size_t size = 0;
-  ScalarType dtype = ScalarType::Undefined;
   std::string words = "";
 };
 

@@ -10,7 +10,7 @@ from fitting import fit
 pytestmark = [pytest.mark.cuda, pytest.mark.recent]
 
 SAVING = """
-    import os, shutil, sqlite3, subprocess, torch
+    import ctypes, os, shutil, sqlite3, subprocess, torch
     import torch.distributed.checkpoint as dcp
     state = {"weight": torch.randn(1024, 1024, device="cuda")}
     for name in ("old.pt", "new.pt", "linked.pt"):
@@ -29,6 +29,9 @@ SAVING = """
     os.posix_spawn("/bin/sh", ["sh", "-c", "echo new > spawned"], {}), os.wait()
     os.remove("kept/1.pt")
     assert os.listdir("kept") == ["2.pt"]
+    fopen = ctypes.CDLL(None).fopen
+    assert not fopen(b"kept/2.pt", b"wx") and open("kept/2.pt").read() == "the real kept/2.pt"
+    assert fopen(b"kept/1.pt", b"wx")
     with sqlite3.connect("runs.db") as runs:
         runs.execute("create table losses (loss)")
 """

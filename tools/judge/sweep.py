@@ -53,8 +53,8 @@ def values_of(tensor: Tensor) -> list[float]:
     """A few that are spread evenly."""
     flat = tensor.detach().cpu().to_dense().flatten()
     flat = flat[:: -(-len(flat) // _MOST_VALUES) or 1]
-    flat = torch.view_as_real(flat.cdouble().resolve_conj()) if flat.is_complex() else flat.double()
-    return [float(f"{value:.6g}") for value in flat.flatten().tolist()]
+    flat = torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat
+    return [float(f"{value:.6g}") for value in flat.double().flatten().tolist()]
 
 
 def strides_of(tensor: Tensor) -> list[int]:

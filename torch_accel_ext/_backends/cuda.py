@@ -175,14 +175,14 @@ def _is_too_old(driver: str) -> bool:
 
 
 def lacking_kernels(devices: list[DeviceProperties]) -> list[str]:
-    """The CUDA architectures among these that this build has no code for. Starts nothing."""
+    """The CUDA architectures among these that this build has no code for."""
     kinds = {d.architecture or "": d.capability for d in devices if d.capability}
     return sorted(n for n, pair in kinds.items() if n.startswith("sm_") and not _has_kernels(*pair))
 
 
 def _has_kernels(major: int, minor: int) -> bool:
     """Whether this build has code that runs on such a CUDA device, as a binary or as PTX."""
-    # torch.cuda.get_arch_list() would start the driver.
+    # A fake answers this binding too. torch.cuda.get_arch_list() would start the driver.
     device, built = 10 * major + minor, getattr(torch._C, "_cuda_getArchFlags", str)() or ""
     # Recent releases know the chips that the usual rule does not hold for.
     fits = getattr(torch.cuda, "_code_compatible_with_device", None)

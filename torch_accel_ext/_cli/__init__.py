@@ -5,6 +5,7 @@ For `show`, `diff` and `fit`, as for diff(1), any failure is 2.
 
 import argparse
 import contextlib
+import functools
 import importlib
 import io
 import re
@@ -15,6 +16,7 @@ from typing import NoReturn
 import torch
 
 from .._api import has_extension
+from .._native.binary import BuildError
 from .._support.processes import check_timeout
 from .._support.text import printable
 from .._version import __version__
@@ -46,18 +48,11 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _count(text: str) -> int:
+def _count(text: str, least: int = 0) -> int:
     with contextlib.suppress(ValueError):
-        if int(text) >= 0:
+        if int(text) >= least:
             return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 0 up")
-
-
-def _steps(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if int(text) >= 1:
-            return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 up")
+    raise argparse.ArgumentTypeError(f"{text!r} is no whole number from {least} up")
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -118,7 +113,8 @@ def _parser() -> argparse.ArgumentParser:
         "--suspect-nodes", action="store_true", help="print only the nodes at fault, for scontrol"
     )
     add = commands["fit"].add_argument
-    add("--steps", type=_steps, default=3, metavar="N", help="of an optimizer; default: 3")
+    steps = functools.partial(_count, least=1)
+    add("--steps", type=steps, default=3, metavar="N", help="of an optimizer; default: 3")
     add("--rank", type=_count, default=0, metavar="R", help="the rank to play; default: 0")
     add("--one-process", action="store_true", help="give one process all the cards")
     add("--output", metavar="FILE", help="write the result here too, as JSON")
@@ -161,6 +157,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if failure == 1 and not isinstance(error, RuntimeError | OSError | ValueError):
             raise
+        if isinstance(error, BuildError):
+            for line in error.output.expandtabs().splitlines():
+                print(printable(line), file=sys.stderr)
         notice(f"error: {str(error) or type(error).__name__}")
         return failure
     return status

@@ -3,12 +3,10 @@
 import argparse
 import json
 import os
-import sys
 from pathlib import Path
 
 from .. import _empty_runtime
 from .._fit import launch, plan, report
-from .._support.text import printable
 from .output import notice
 from .saving import save
 
@@ -30,12 +28,7 @@ def _run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.output, options.snapshot)):
         if Path(path).is_dir() or not Path(path).absolute().parent.is_dir():
             raise ValueError(f"cannot write {path}: it is a folder, or its folder is missing")
-    try:
-        _empty_runtime.variables(job.host(job.rank))
-    except _empty_runtime.BuildError as error:
-        for line in error.output.expandtabs().splitlines():
-            print(printable(line), file=sys.stderr)
-        raise
+    _empty_runtime.variables(job.host(job.rank))
     notice("no kernel runs, so the values that the program prints mean nothing")
     outcome = launch.run(job, options.program, bool(options.snapshot))
     second = None

@@ -244,11 +244,16 @@ int openFile(int folder, const char* name, int flags, mode_t mode) {
 FILE* openStream(const char* name, const char* mode, FILE* stream) {
   const int flags = (mode[0] != 'r' || strchr(mode, '+') ? O_RDWR : 0) |
                     (mode[0] != 'r' ? O_CREAT : 0) |
-                    (mode[0] == 'w' ? O_TRUNC : 0);
+                    (mode[0] == 'w' ? O_TRUNC : 0) |
+                    (strchr(mode, 'x') ? O_EXCL : 0);
   FILE* result = nullptr;
-  guarded(AT_FDCWD, name, flags, [&](const char* actual, int) {
-    return result = stream ? NEXT(freopen)(actual, mode, stream)
-                           : NEXT(fopen)(actual, mode);
+  guarded(AT_FDCWD, name, flags, [&](const char* actual, int with) {
+    std::string how = mode;
+    if (flags & ~with & O_EXCL) {
+      how.erase(how.find('x'), 1);
+    }
+    return result = stream ? NEXT(freopen)(actual, how.c_str(), stream)
+                           : NEXT(fopen)(actual, how.c_str());
   });
   return result;
 }

@@ -1,5 +1,5 @@
 // The translation unit of NVIDIA's functions that are written by hand. stubs.py
-// writes another with the rest of them, and files.cpp is a third.
+// writes another with the rest. files.cpp and children.cpp are two more.
 
 #include "cudnn.cpp"
 #include "devices.cpp"

@@ -3,8 +3,8 @@
 // fastest first while NVML uses PCI order, and nothing works after a fork.
 //
 // The tests' simulated driver shares this file, devices.cpp, streams.cpp and
-// nvml.cpp, also on Windows. Each library is one translation unit, so that it
-// exports only NVIDIA's names.
+// nvml.cpp, also on Windows. Only one translation unit of a library includes
+// it, and its state has no linkage, so that only NVIDIA's names are exported.
 
 #pragma once
 

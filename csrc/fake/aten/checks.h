@@ -54,12 +54,7 @@ struct Checks {
 
   void checkDtype(const Card& card, const Tensor& tensor) const {
     if (card.lacking & bitOf(tensor.scalar_type())) {
-      fail(
-          {Matter::kLackingDtype,
-           tensor.device(),
-           spec.op,
-           0,
-           tensor.scalar_type()});
+      fail({Matter::kLackingDtype, tensor.device(), spec.op});
     }
   }
 

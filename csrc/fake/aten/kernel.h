@@ -234,10 +234,10 @@ class Kernel final : public c10::OperatorKernel {
     try {
       op.redispatchBoxed(onCpu_, &stack);
     } catch (const c10::Error& error) {
-      notify({Matter::kCpuError, device, spec_.op, 0, {}, error.msg()});
+      notify({Matter::kCpuError, device, spec_.op, 0, error.msg()});
       throw;
     } catch (const std::runtime_error& error) { // Through the stable ABI.
-      notify({Matter::kCpuError, device, spec_.op, 0, {}, error.what()});
+      notify({Matter::kCpuError, device, spec_.op, 0, error.what()});
       throw;
     }
   }

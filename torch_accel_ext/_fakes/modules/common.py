@@ -135,7 +135,7 @@ class Runtime:
 
     def properties(self, index: int) -> TorchProperties:
         machine = self.machine
-        card = machine.cards[machine.device(index).index]
+        card = machine.card(index)
         return TorchProperties(card, machine.type, machine.vendor)
 
     def statistics(self, index: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from ..._api import Device, get_device_name, get_device_properties
 from ..._query.resolving import split
 from ..._support.accelerator import privateuse1_name
-from ..runtime.machine import NativeMachine, holders
+from ..runtime.machine import NativeMachine, machine_of
 
 __all__ = ["get_device_name", "get_device_properties"]
 
@@ -19,7 +19,7 @@ synchronize = torch.accelerator.synchronize
 
 
 def _machine() -> NativeMachine:
-    return next(m for m in reversed(holders) if m.type == privateuse1_name())
+    return machine_of(privateuse1_name())
 
 
 def register(device_type: str) -> None:

@@ -128,11 +128,14 @@ class Machine:
         zeros = {_POOLED: pools, _UNPOOLED: gauge, _COUNTERS: 0, "max_split_size": -1}
         return {name: zero for names, zero in zeros.items() for name in names.split()}
 
+    def card(self, index: int | None = None) -> DeviceProperties:
+        return self.cards[self.device(index).index]
+
     def in_use(self, measure: str, index: int) -> int:
         return int(self.statistics(index)[measure]["all"]["current"])
 
     def memory_info(self, index: int) -> tuple[int, int]:
-        card = self.cards[self.device(index).index]
+        card = self.card(index)
         if card.total_memory is None:
             raise refusals.unknown_property(card.name, "total_memory")
         return card.total_memory - self.in_use("reserved_bytes", index), card.total_memory

@@ -71,11 +71,9 @@ class Notice:
     device: torch.device
     op: str
     size: int
-    dtype: torch.dtype
     words: str
 
 class Span:
-    device: torch.device
     start: int
     size: int
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...._support.marks import never_compiled
-from ...modules.properties import TorchProperties
+from ...cards.catalogue import torch_fields
 from ...patching.patches import Patches
 from ...runtime import launches, native, refusals
 from ...runtime.machine import Machine
@@ -47,7 +47,7 @@ class _Driver:
         self.get_active_torch_device = machine.device
 
     def get_current_target(self) -> object:
-        card = self._machine.cards[self._machine.device().index]
+        card = self._machine.card()
         target = importlib.import_module("triton.backends.compiler").GPUTarget
         if card.vendor == "amd":
             return target("hip", card.architecture, card.warp_size)
@@ -59,12 +59,10 @@ class _Driver:
         return refusals.refuser("the time of a kernel")
 
     def get_device_properties(self, index: int) -> dict[str, object]:
-        machine = self._machine
-        card = machine.cards[machine.device(index).index]
-        torchs = vars(TorchProperties(card, machine.type, machine.vendor))
+        card = self._machine.card(index)
         found = {
             "max_shared_mem": card.shared_memory_per_block,
-            "max_num_regs": torchs.get("regs_per_multiprocessor"),
+            "max_num_regs": torch_fields(card).get("regs_per_multiprocessor"),
             "multiprocessor_count": card.compute_units,
             "warpSize": card.warp_size,
         }

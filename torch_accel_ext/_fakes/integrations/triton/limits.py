@@ -26,7 +26,7 @@ def check_resources(machine: Machine, compiled: Any) -> None:
     """As Triton does when it loads a kernel. `compiled` is None where it has no compiler."""
     if compiled is None:
         return
-    metadata, card = compiled.metadata, machine.cards[machine.device().index]
+    metadata, card = compiled.metadata, machine.card()
     columns = 576 if metadata.target.arch == 107 else 512
     needs = {
         "shared memory": (metadata.shared, card.shared_memory_per_block),

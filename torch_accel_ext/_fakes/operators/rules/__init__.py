@@ -7,13 +7,13 @@ here encloses a later one of the same operator.
 # ruff: noqa: F401
 from . import (
     convolution,
-    halves,
     indexing,
     linalg,
     normalization,
     optimizers,
     products,
     recurrent,
+    rounding,
     scaled_products,
     scratch,
     spectral,
