@@ -1,12 +1,14 @@
 """Times fake devices against the CPU, side by side, and checks the targets."""
 
 import contextlib
+import functools
 import resource
 import statistics
 import subprocess
 import sys
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from tabulate import tabulate
@@ -87,7 +89,8 @@ def growth() -> Row:
 
 def entering(what: str, more: str) -> Row:
     command = [sys.executable, "-c", ENTER.format(more=more)]
-    seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+    run = functools.partial(subprocess.check_output, command, cwd=Path(__file__).parent)
+    seconds = statistics.median(float(run()) for _ in range(5))
     return what, f"{seconds:.2f} s", "at most 0.2 s", seconds <= 0.2
 
 

@@ -89,6 +89,10 @@ REFUSED = {
     "an upload": (lambda x: torch.ones(1).cuda(), "stream is capturing|unless the CPU tensor is"),
     "other shapes": (lambda x: x + x[:2], "must match the size"),
     "an event": (lambda x: torch.cuda.current_stream().record_event().query(), "last recorded"),
+    "an idle stream outside": (
+        lambda x: torch.cuda.current_stream().wait_stream(torch.cuda.default_stream()),
+        "dependency created on uncaptured work",
+    ),
     "a stream that does not come back": (joins_nothing, "unjoined work"),
 }
 

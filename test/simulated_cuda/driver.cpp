@@ -49,15 +49,19 @@ int misbehaveAtStart(const std::string& fault) {
 }
 
 int injectedError(const std::string& step) {
+  // Each call of the runtime passes these two. To search the environment would
+  // make its time depend on the number of variables.
+  if (step == "cuInit") {
+    const bool crashes = forked && started && (startError || visible.empty());
+    return crashes ? std::raise(SIGSEGV) : 0;
+  } else if (step == "runtime") {
+    static const bool isOutdated = env("SIMULATED_CUDA_FAULT") == "outdated";
+    return isOutdated ? cudaErrorInsufficientDriver : 0;
+  }
   const auto fault = env("SIMULATED_CUDA_FAULT");
-  if (step == "cuInit" && forked && started &&
-      (startError || visible.empty())) {
-    std::raise(SIGSEGV);
-  } else if (step == "start") {
+  if (step == "start") {
     std::ofstream(env("SIMULATED_CUDA_LOG"), std::ios::app) << getpid() << '\n';
     return misbehaveAtStart(fault);
-  } else if (step == "runtime" && fault == "outdated") {
-    return cudaErrorInsufficientDriver;
   } else if (step == "cuDeviceGetName") {
     ++queries;
   } else if (step == "cuDeviceGetUuid_v2" && fault == "old") {

@@ -22,7 +22,11 @@ struct Mark {
     const auto graph = captureOn(*machine, stream);
     Locked locked;
     time = std::chrono::steady_clock::now();
-    clock = laneOf(*machine, stream).clock;
+    Lane& lane = laneOf(*machine, stream);
+    if (machine->captures && !graph) { // To a capture, even this is work.
+      lane.clock.advance(lane.number);
+    }
+    clock = lane.clock;
     capture = graph;
   }
 
