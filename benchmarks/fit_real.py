@@ -19,19 +19,17 @@ PROGRAMS = Path(__file__).resolve().parent.parent / "test/fit/programs"
 MIB = 2**20
 STEPS = 3
 COMMANDS = [
-    "gpt.py 8",
-    "gpt.py 8 fast",
-    "gpt.py 32 fast compiled",
-    "vit.py 32-true",
-    "vit.py 16-mixed",
-    "llama.py",
-    "lightning_trainer.py",
     "convolutional.py resnet50 float32",
     "convolutional.py resnet50 bfloat16 last",
     "convolutional.py convnext_base bfloat16",
     "convolutional.py vgg16 float32",
     "convolutional.py efficientnet_b0 float16 tuned",
     "resnet.py",
+    "llama.py",
+    "gpt.py 8",
+    "vit.py 16-mixed",
+    "lightning_trainer.py",
+    "gpt.py 32 fast compiled",
 ]
 JOBS = {"resnet.py"}  # They are one rank of one, over NCCL.
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo"}
