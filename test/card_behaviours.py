@@ -450,6 +450,7 @@ def large_numbers_beside_float16():
     x = ones(2).half()
     refused(RuntimeError, "without overflow", lambda: torch.where(x > 0, -1e9, x))
     refused(RuntimeError, "without overflow", lambda: x.masked_fill(x > 0, -1e9))
+    assert computed(nn.functional.hardtanh(x, -1e9, 1e9).tolist() == [1, 1])
     found = x.clamp(-1e9, 1e9), x * -6e4 + 7e4, (x / 128).add(x / 128, alpha=2**20 - 1)
     assert computed([each[0].item() for each in found] == [1, 10000, 8192])
     scaled = [(x / 128 * torch.tensor(2.0**16, device=device))[0] for device in ("cpu", "cuda")]
@@ -509,3 +510,12 @@ def a_kernel_asserts_what_it_finds_in_the_values():
     ]
     for call in calls if COMPUTES else ():  # After one, a real card serves only a new process.
         assert "device-side assert triggered" in in_a_fork(functools.partial(fails, call))
+
+
+@row()
+def nested_and_sparse_tensors_move():
+    there = torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)]).cuda()
+    back = there.half().cpu()
+    assert (there.is_cuda, back.is_cpu) == (True, True)
+    assert torch.empty_like(torch.eye(2).to_sparse().cuda(), device="cpu").is_cpu
+    assert computed([piece.tolist() for piece in back.unbind()] == [[1], [0, 0]])

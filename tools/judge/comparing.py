@@ -54,7 +54,7 @@ def compare(judge: Sweep, fake: Sweep) -> Comparison:
             artefacts["a dtype that only cuDNN itself would refuse"] += 1
         else:
             compared += 1
-            if kind := _difference(name, theirs, fake[key]):
+            if kind := _difference(theirs, fake[key], not SIZED_BY_VALUES.search(name)):
                 differences[kind][name].append(_detail(kind, key, theirs, fake[key]))
     return Comparison(compared, artefacts, differences)
 
@@ -64,8 +64,10 @@ def with_a_card(real: Sweep, fake: Sweep) -> Comparison:
     artefacts = collections.Counter[str]()
     differences: Any = collections.defaultdict(lambda: collections.defaultdict(list))
     for key, ours in fake.items():
+        if key not in real:
+            raise ValueError(f"the card's sweep lacks {key}: name its operators, beside its torch")
         name, theirs = key.partition("|")[0], real[key] or {"error": "a crash"}
-        if kind := _difference(name, theirs, ours):
+        if kind := _difference(theirs, ours, has_sizes=True):
             differences[kind][name].append(_detail(kind, key, theirs, ours))
         elif "error" not in theirs and _UNSPECIFIED.search(name):
             artefacts["only the values, which are unspecified"] += 1
@@ -77,9 +79,10 @@ def with_a_card(real: Sweep, fake: Sweep) -> Comparison:
 
 
 def _unlike_values(key: str, theirs: Sweep, ours: Sweep) -> tuple[float, float] | None:
-    """The error may be a share of a result's largest value. cuDNN has float32 round to TF32."""
+    """A float may be off by a share of its result's largest. cuDNN has float32 round to TF32."""
     for dtype, one, other in zip(theirs["dtype"], theirs["values"], ours["values"], strict=True):
         share = 0.05 if re.search("16|complex32|autocast", dtype + key) else 0.002
+        share *= "float" in dtype or "complex" in dtype
         room = share * max([0.001, *(abs(x) for x in (*one, *other) if math.isfinite(x))])
         for x, y in zip(one, other, strict=True):
             if repr(x) != repr(y) and not abs(x - y) <= room:
@@ -92,11 +95,11 @@ def _detail(kind: str, key: str, *outcomes: Sweep | None) -> str:
     return f"{', '.join(key.split('|')[1:])}: {theirs} | {ours}"
 
 
-def _difference(name: str, theirs: dict[str, Any], ours: dict[str, Any] | None) -> str | None:
+def _difference(theirs: Sweep, ours: Sweep | None, has_sizes: bool) -> str | None:
     if ours is None:
         return "crash"
     if "error" in theirs or "error" in ours:
         return "laxer" if "error" not in ours else None if "error" in theirs else "stricter"
-    kinds = ["device", "dtype"] + ["shape", "strides"] * (not SIZED_BY_VALUES.search(name))
+    kinds = ["device", "dtype"] + ["shape", "strides"] * has_sizes
     kinds.append("waits")
     return next((kind for kind in kinds if theirs[kind] != ours[kind]), None)

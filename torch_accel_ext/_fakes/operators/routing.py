@@ -26,7 +26,15 @@ IN_FLOAT32 = {
     *("_fft_c2c", "_fft_c2r", "_fft_r2c"),  # The CPU lacks it.
 }
 # The card keeps a number in float32, where the CPU would round it to the tensor's dtype first.
-_WITH_WIDE_NUMBERS = {"add", "sub", "clamp", "clamp_min", "clamp_max"}
+_WITH_WIDE_NUMBERS = {
+    "add",
+    "sub",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+    "hardtanh",
+    "hardtanh_backward",
+}
 # By the name of a `native.Reach`. Any other operator uses the whole of its arguments.
 _REACHES = {
     "NONE": r"(new_)?empty|_efficientzerotensor|record_stream|_sparse_\w+_with_dims|_?resize_",
@@ -84,15 +92,15 @@ def spec(device_type: str, name: str, way: native.Way, layer: native.Layer) -> n
         layer=layer,
         way=way,
         places={argument: getattr(native.Place, place) for argument, place in places.items()},
-        widens=_widens(op.removeprefix("aten::").removesuffix("_")),
+        widens=_widens(op.removeprefix("aten::").removesuffix("_"), is_dense),
         trigger=table.trigger_of(name, device_type) if is_dense else None,
         reach=_reach(name, way),
         wait=_wait(name, layer),
     )
 
 
-def _widens(name: str) -> native.Widens:
-    if name in _WITH_WIDE_NUMBERS:
+def _widens(name: str, is_dense: bool) -> native.Widens:
+    if is_dense and name in _WITH_WIDE_NUMBERS:
         return native.Widens.FOR_LARGE_NUMBERS
     return native.Widens.ALWAYS if name in IN_FLOAT32 else native.Widens.NEVER
 
@@ -192,7 +200,9 @@ def _other_layouts(key: str) -> Iterator[tuple[str, native.Way, native.Layer]]:
         cpu = having(f"{prefix}CPU")
         for name, entry in _declarations().items():
             is_on_card = f" {prefix}CUDA" in entry
-            if name in cpu and (is_on_card or "Composite" not in entry):
+            if name in cpu and layer != layers.QUANTIZED and name.endswith(("_like", "_to_copy")):
+                yield name, ways.DIRECT, layer  # They may change devices, through dense operators.
+            elif name in cpu and (is_on_card or "Composite" not in entry):
                 has_it = is_on_card or key != "CUDA"
                 yield name, _way(name, key) if has_it else ways.CPU_ONLY, layer
             elif is_on_card:

@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..table import HALVES, Call, Scope, rule
 
-_WIDER = torch.float32, torch.float64, torch.int32, torch.int64
+_INTEGERS = torch.int32, torch.int64
+_WIDER = torch.float32, torch.float64, *_INTEGERS
+_MIXED = [*itertools.product(HALVES, _WIDER), *itertools.product(HALVES, _WIDER, HALVES + _WIDER)]
 
 
 def _in_float32(call: Call, written: tuple[str, ...], read: str = "") -> Any:
@@ -33,16 +35,22 @@ def _every_element(call: Call) -> Any:
 
 @rule("_index_put_impl_", Scope.CUDA, dtypes=HALVES)
 def _repeated_indices_sum_in_float32(call: Call) -> Any:
-    is_half = call["self"].dtype == call["values"].dtype and call["self"].dtype in HALVES
-    return _in_float32(call, ("self",), "values") if call["accumulate"] and is_half else call.run()
+    data, values = call["self"], call["values"]
+    if not (call["accumulate"] and data.dtype == values.dtype and data.dtype in HALVES):
+        return call.run()
+    indices = (t.cpu() for t in call["indices"] if t is not None and t.dtype in _INTEGERS)
+    repeats = any(index.unique().numel() < index.numel() for index in indices)
+    overlaps = 0 in data.stride() or torch._C._is_alias_of(data, values)  # A copy would hide that.
+    return _in_float32(call, ("self",), "values") if repeats and not overlaps else call.run()
 
 
-@rule("mul mul_ div div_", Scope.CUDA, signatures=[*itertools.product(HALVES, _WIDER)])
+@rule("mul mul_ div div_", Scope.CUDA, signatures=_MIXED)
 def _a_scalar_on_the_card_is_rounded_first(call: Call) -> Any:
     """So a loss scale of 65536 is infinite in float16. Only the CPU's scalars stay as they are."""
     data, other = call["self"], call["other"]
     is_scalar = torch.is_tensor(other) and other.is_cuda and not other.dim()
-    if is_scalar and data.dim() and data.dtype in HALVES and not other.is_complex():
+    is_half = torch.is_tensor(data) and data.dim() and data.dtype in HALVES
+    if is_scalar and is_half and not other.is_complex():
         return call.run(other=other.cpu().to(data.dtype))
     return call.run()
 
