@@ -51,6 +51,7 @@ def test_a_fake_agrees_with_the_judge(key):
         }
 
 
+@pytest.mark.whole
 def test_a_card_that_computes_nothing_differs_in_its_specified_values_alone(tmp_path):
     judge, names = (sys.executable, "-m", "tools.judge"), ("exp", "randn")
     over_it = sys.executable, "-m", "torch_accel_ext._empty_runtime", "H100"
