@@ -70,7 +70,8 @@ def test_a_sample_of_operators_on_the_other_types(key, device):
             op for op in ops if "dot_product_at" in op.name
         ]
         wrong = {op.name: opinfo.difference(op, device) for op in sample if "cpu" not in op.name}
-    lacks = re.compile("float64|not currently implemented for the MPS")  # See test_lacking.py.
+    # See test_lacking.py and card_behaviours.py.
+    lacks = re.compile("float64|not currently implemented for the MPS|other than `gels`")
     assert {name: why for name, why in wrong.items() if why and not lacks.search(why)} == {}
 
 
