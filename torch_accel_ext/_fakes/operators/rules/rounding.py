@@ -40,7 +40,8 @@ def _repeated_indices_sum_in_float32(call: Call) -> Any:
         return call.run()
     indices = (t.cpu() for t in call["indices"] if t is not None and t.dtype in _INTEGERS)
     repeats = any(index.unique().numel() < index.numel() for index in indices)
-    overlaps = 0 in data.stride() or torch._C._is_alias_of(data, values)  # A copy would hide that.
+    is_shared = data.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
+    overlaps = is_shared or 0 in data.stride()  # A copy would hide that.
     return _in_float32(call, ("self",), "values") if repeats and not overlaps else call.run()
 
 
