@@ -10,7 +10,7 @@ from ..runtime import native
 from . import attention, batch_norm
 from .routing import dispatch_key
 from .rules.recurrent import refuse_tangents
-from .table import HALVES, Call, Scope, kernel, require, rule
+from .table import HALVES, Call, Scope, kernel, require, rule, type_name
 
 
 def install(patches: Patches, device_type: str) -> None:
@@ -48,7 +48,7 @@ def _check_cell(kind: str, gates: Tensor, *others: Tensor | None) -> None:
         return
     refuse_tangents(f"_thnn_fused_{kind}_cell", (gates, others))
     for other in (tensor for tensor in others if tensor is not None):
-        own, found = (t.type().split(".")[-1].removesuffix("Tensor") for t in (gates, other))
+        own, found = type_name(gates), type_name(other)
         require(own == found, f"expected scalar type {own} but found {found}")
 
 

@@ -118,6 +118,11 @@ def require(holds: object, words: str, kind: type[Exception] = RuntimeError) -> 
         raise kind(words)
 
 
+def type_name(tensor: torch.Tensor) -> str:
+    """Its dtype as torch's errors name it, such as Half."""
+    return tensor.type().split(".")[-1].removesuffix("Tensor")
+
+
 @functools.cache
 def schema_of(op: str) -> Any:
     name, _, overload = op.partition(".")

@@ -6,7 +6,7 @@ import torch
 from torch._prims_common import suggest_memory_format
 
 from ..layouts import laid_out
-from ..table import Call, Scope, rule
+from ..table import Call, Scope, rule, type_name
 
 
 @rule("convolution.default convolution_backward.default", Scope.NVIDIA, strided=True)
@@ -31,7 +31,7 @@ def _cudnn_keeps_channels_last(call: Call) -> Any:
 def _no_integers(call: Call) -> Any:
     """cuDNN is asked for some, and has no engine for them. Nor has torch's own kernel."""
     if not (dtype := call["input"].dtype).is_floating_point and not dtype.is_complex:
-        name = call["input"].type().split(".")[-1].removesuffix("Tensor")
+        name = type_name(call["input"])
         raise NotImplementedError(f'"slow_conv2d_cuda" not implemented for {name!r}')
     return call.run()
 

@@ -25,15 +25,15 @@ _BAD_VALUE = re.compile(
     Scope.CUDA,
 )
 def _device_side_assert(machine: Machine, op: str, words: str) -> Exception | None:
-    return failed_assert(machine, op, words) if _BAD_VALUE.search(words) else None
+    return _failed_assert(machine, op, words) if _BAD_VALUE.search(words) else None
 
 
 @explains("_assert_async", Scope.CUDA)
 def _unless_it_is_ambiguous(machine: Machine, op: str, words: str) -> Exception | None:
-    return None if "is ambiguous" in words else failed_assert(machine, op, words)
+    return None if "is ambiguous" in words else _failed_assert(machine, op, words)
 
 
-def failed_assert(machine: Machine, op: str, words: str) -> Exception:
+def _failed_assert(machine: Machine, op: str, words: str) -> Exception:
     """A real card would be of no use afterwards. That would only hide the next test's result."""
     kind: type[Exception] = getattr(torch, "AcceleratorError", RuntimeError)
     return kind(f"{machine.runtime} error: device-side assert triggered\nIn {op}: {words}")
