@@ -19,6 +19,9 @@ _UNITS = {
         *("fake/runtime/calls", "fake/runtime/order", "fake/runtime/graphs"),
     ),
 }
+# GCC stops inlining once a unit has grown by 40%, which slows each operator on a fake. clang
+# ignores this option, and must not warn of that.
+_INLINE = "--param=inline-unit-growth=300", "-Wno-unused-command-line-argument"
 
 
 def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
@@ -42,7 +45,7 @@ def compile_extension(sources: Path, folder: Path, compiler: list[str]) -> None:
         # torch puts this path on the linker's command line unquoted.
         cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
     is_msvc = any(Path(word).stem.lower() in ("cl", "clang-cl") for word in compiler)
-    flags = ["/O2", "/DNDEBUG"] if is_msvc else ["-O3", "-DNDEBUG", "-fvisibility=hidden"]
+    flags = ["/O2", "/DNDEBUG"] if is_msvc else ["-O3", "-DNDEBUG", "-fvisibility=hidden", *_INLINE]
     if not distributed.is_available():
         flags.append("-DWITHOUT_DISTRIBUTED")
     # conda keeps some of torch's headers, such as pybind11's, in the environment's own folder.

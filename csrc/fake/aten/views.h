@@ -97,12 +97,7 @@ class Views {
           !now.is_alias_of(device.storage())) {
         impl->set_storage_keep_dtype(std::move(now));
       }
-      if (device.sizes() != host.sizes() ||
-          device.strides() != host.strides() ||
-          device.storage_offset() != host.storage_offset()) {
-        impl->set_sizes_and_strides(
-            host.sizes(), host.strides(), host.storage_offset());
-      }
+      copyLayout(host, device);
       if (device.is_conj() != host.is_conj() ||
           device.is_neg() != host.is_neg()) {
         impl->_set_conj(host.is_conj());
@@ -164,6 +159,14 @@ class Views {
            !tensor.key_set().has_any(kLazy) && !hasNames(tensor);
   }
 
+  static void copyLayout(const Tensor& from, const Tensor& to) {
+    if (to.sizes() != from.sizes() || to.strides() != from.strides() ||
+        to.storage_offset() != from.storage_offset()) {
+      to.unsafeGetTensorImpl()->set_sizes_and_strides(
+          from.sizes(), from.strides(), from.storage_offset());
+    }
+  }
+
 #if TORCH_SINCE(13) // Tensors have no names any more.
   static bool hasNames(const Tensor&) {
     return false;
@@ -221,8 +224,7 @@ class Views {
       host.unsafeGetTensorImpl()->set_storage_and_dtype(
           host.storage(), tensor.dtype());
     }
-    host.unsafeGetTensorImpl()->set_sizes_and_strides(
-        tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    copyLayout(tensor, host);
     storages_.push_back({storage, host.storage(), impl->data()});
     return host;
   }
