@@ -1,6 +1,7 @@
 """The `show` and `diff` commands, which read stored audits."""
 
 import argparse
+import gc
 import json
 import re
 
@@ -50,6 +51,7 @@ def diff(options: argparse.Namespace) -> int:
 
 def _open(name: str, needs_records: bool = False) -> AuditReport:
     """Raises a ValueError that names the file and the cause."""
+    gc.disable()  # JSON has no cycles, and a large audit would be searched for them many times.
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
             content = file.read()
