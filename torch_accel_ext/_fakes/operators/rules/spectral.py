@@ -28,7 +28,8 @@ def _powers_of_two(call: Call) -> Any:
 def _bfloat16_in_float32(call: Call) -> Any:
     if call["self"].dtype != torch.bfloat16:
         return call.run()
-    require(RELEASE > (2, 11), "cuFFT doesn't support tensor of type: BFloat16")
+    if call.device.type == "cuda":  # AMD's cards have the same check, in CuFFTPlanCache.h.
+        require(RELEASE > (2, 11), "cuFFT doesn't support tensor of type: BFloat16")
     return call.run(self=call["self"].float())
 
 
