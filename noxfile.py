@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,12 +11,12 @@ from pathlib import Path
 import nox
 import nox.command
 
-# The environments take about 27 GB, so they live outside the checkout and are reused.
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_accel_ext"
-ENVS = CACHE / "envs"
+sys.path.insert(0, str(Path(__file__).parent))
+from tools import environments as envs
+
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("lint", "readme", "cpu", "suites", "xla", "cuda", "oldest"),
+    *("lint", "readme", "ahead", "cpu", "suites", "xla", "cuda", "oldest"),
     *("newest-python", "free-threaded", "windows", "macos"),
 ]
 # uv compiles no bytecode, and importing torch without any is slow.
@@ -26,7 +25,6 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 TEST_COMMAND = "pip install '.[test]' && pytest -n 2"
 DURATIONS = "--durations=10"
 ON_TWO_CORES = "-n2", "--dist=loadgroup"
-STRICT = "-Wall -Wextra -Wpedantic -Wsuggest-override -Werror"
 # The suites, as pytest markers, that only some sessions run.
 OPTIONAL_SUITES = (
     "hardware cuda libcuda libraries xla patches install native slow recent saving windows "
@@ -54,47 +52,9 @@ QUICK_AUDIT = files("audit judging audit_of_fakes")
 WITHOUT_OPINFO = "--deselect=test/fakes/test_fake_tensors.py::test_the_operators_give"
 
 
-installed: set[Path] = set()  # The interpreters that have got the project in this run.
-
-
-def environment(session: nox.Session, name: str, base: str | Path = sys.executable) -> Path:
-    """The interpreter of an environment with requirements/NAME.txt, which is set up if need be."""
-    python = ENVS / name / "bin" / "python"
-    if not python.exists():
-        session.run(base, "-m", "venv", ENVS / name)
-    # uv is much faster, but only pip's settings can offer a CPU build of torch in place of PyPI's.
-    if name in ("cpu", "suites"):
-        session.run(python, "-m", "pip", "install", "-q", "-rrequirements/cpu.txt")
-    require(session, python, name)
-    return python
-
-
-def require(session: nox.Session, python: Path, name: str) -> None:
-    uv = sys.executable, "-m", "uv", "pip", "install", f"--python={python}"
-    session.run(*uv, "-q", f"-rrequirements/{name}.txt")
-
-
-def conda(session: nox.Session, name: str, *arguments: str) -> Path:
-    """A folder with packages from conda-forge, which is made anew if the arguments change."""
-    folder = ENVS / name
-    stamp = folder / "arguments"
-    if not stamp.exists() or stamp.read_text() != repr(arguments):
-        shutil.rmtree(folder, ignore_errors=True)
-        channel = "--override-channels", "--channel=conda-forge"
-        session.run("micromamba", "create", "-qy", "-p", folder, *channel, *arguments)
-        stamp.write_text(repr(arguments))
-    return folder
-
-
-def oldest_environment(session: nox.Session) -> Path:
-    return environment(
-        session, "torch2.6", conda(session, "python3.10", "python=3.10") / "bin/python"
-    )
-
-
-def activate(session: nox.Session, python: Path) -> None:
-    session.env["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
-    session.env["TORCH_EXTENSIONS_DIR"] = str(python.parent.parent / "extensions")
+def activate(session: nox.Session, name: str) -> None:
+    envs.after(envs.set_up, name)
+    session.env.update(envs.variables(name))
 
 
 def run(session: nox.Session, *command: str | Path, **env: str) -> None:
@@ -102,13 +62,9 @@ def run(session: nox.Session, *command: str | Path, **env: str) -> None:
     session.run("env", *command, env=env)
 
 
-def install(session: nox.Session, python: Path) -> None:
-    """Install the project, which compiles it, with warnings as errors."""
-    activate(session, python)
-    session.env["TORCH_ACCEL_EXT_NATIVE"] = "require"
-    if python not in installed:
-        run(session, "pip", "install", "-q", ".[test]", CXXFLAGS=STRICT)
-        installed.add(python)
+def install(session: nox.Session, name: str) -> None:
+    envs.after(envs.add_project, name)
+    session.env.update(envs.variables(name), TORCH_ACCEL_EXT_NATIVE="require")
 
 
 def pytest(session: nox.Session, suites: str, *arguments: str, only: str = "", **env: str) -> None:
@@ -129,24 +85,44 @@ def readme(session: nox.Session) -> None:
     """The README's test command, beside torch 2.13.0."""
     if TEST_COMMAND not in Path("README.md").read_text():
         session.error("the README has another test command")
-    activate(session, python := environment(session, "cpu"))
-    run(session, "sh", "-c", TEST_COMMAND, PYTEST_ADDOPTS=DURATIONS, CXXFLAGS=STRICT)
-    installed.add(python)
+    activate(session, "cpu")
+    run(session, "sh", "-c", TEST_COMMAND, PYTEST_ADDOPTS=DURATIONS, CXXFLAGS=envs.STRICT)
+    envs.installed.add("cpu")
+
+
+FOR_CUDA = envs.add_project, envs.add_patch_tools, envs.add_libraries, envs.add_programs
+
+
+@nox.session
+def ahead(session: nox.Session) -> None:
+    """Queues what the later sessions need, in their order. They wait for it, and fail with it."""
+    for step, name in (
+        *((envs.add_project, name) for name in ("cpu", "xla", "suites")),
+        *((step, "cuda") for step in FOR_CUDA),
+        (envs.set_up, "libcuda"),
+        (envs.add_sanitized, "cuda"),
+        (envs.add_patch_tools, "torch2.6"),
+        *((envs.add_project, name) for name in ("torch2.6", "python3.14", "free-threaded")),
+        (envs.add_windows_packages, "windows"),
+        (envs.set_up, "zig"),
+    ):
+        envs.begin(step, name)
 
 
 @nox.session
 def cpu(session: nox.Session) -> None:
     """What `readme` leaves out on torch 2.13.0: types, installing and building."""
-    install(session, environment(session, "cpu"))
+    install(session, "cpu")
     tools = "mypy==2.5.0", "nox", "types-setuptools", "types-tabulate", "uv"
     run(session, "pip", "install", "-q", *tools)
     run(session, "mypy")
     with ThreadPoolExecutor() as pool:
         mypy = "mypy", "--cache-dir=/dev/null", "torch_accel_ext", "setup.py", "--platform"
         list(pool.map(lambda system: run(session, *mypy, system), ("darwin", "win32")))
-    wheelhouse = str(ENVS / "cpu" / "wheelhouse")
+    wheelhouse = str(envs.ENVS / "cpu" / "wheelhouse")
     run(session, "pip", "download", "-q", "-d", wheelhouse, "setuptools", "ninja", "tabulate")
-    session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(environment(session, "xla")))
+    envs.after(envs.add_project, "xla")  # It must not change while a test borrows its torch.
+    session.env.update(WHEELHOUSE=wheelhouse, OTHER_TORCH_PYTHON=str(envs.python("xla")))
     pytest(session, "native recent saving install slow", only="install")
 
 
@@ -155,11 +131,11 @@ def suites(session: nox.Session) -> None:
     """Other projects' GPU tests and trainers, on fakes. `-- all` adds three large suites."""
     if wants_all := "all" in session.posargs:
         session.posargs.remove("all")
-    install(session, environment(session, "suites"))
+    install(session, "suites")
     wanted = "not torchvision and not torchao" + " and not ignite" * (not wants_all)
     pytest(session, "suites", *files("suites"), "-k", wanted)
     for name in ("torchvision", "torchao") if wants_all else ():
-        install(session, environment(session, name))
+        install(session, name)
         if name == "torchao":  # Its training modules fail to import under torch's own Triton, 3.9.
             run(session, "pip", "install", "-q", "--no-deps", "triton==3.8.0")
         pytest(session, "suites", *files("suites"), "-k", name, "-rP")
@@ -168,16 +144,12 @@ def suites(session: nox.Session) -> None:
 @nox.session
 def cuda(session: nox.Session) -> None:
     """torch 2.16.0 over the simulated and the real driver, `fit`, the patches and sanitizers."""
-    install(session, own := environment(session, "cuda"))
-    run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/patches.txt")
-    session.env["CPU_TORCH_PYTHON"] = str(environment(session, "cpu"))
-    for python in ("python", session.env["CPU_TORCH_PYTHON"]):
-        pip = str(python), "-m", "pip", "install", "-q"
-        run(session, *pip, "-rrequirements/library_imports.txt")
-        run(session, *pip, "--no-deps", "-rrequirements/libraries.txt")
-    require(session, own, "fit")
-    driver = conda(session, "libcuda", "--no-deps", "cuda-compat-impl=595.45.04")
-    session.env["REAL_LIBCUDA"] = str(driver / "cuda-compat")
+    for step in FOR_CUDA:
+        envs.after(step, "cuda")
+    install(session, "cuda")
+    envs.add_libraries("cpu")  # Not ahead: earlier sessions use that environment.
+    session.env["CPU_TORCH_PYTHON"] = str(envs.python("cpu"))
+    session.env["REAL_LIBCUDA"] = str(envs.after(envs.set_up, "libcuda") / "cuda-compat")
     chosen = "native recent cuda libcuda slow saving patches libraries launchers fit"
     pytest(session, chosen, *(f"--ignore={name}" for name in ANY_TORCH))
     if not session.posargs:
@@ -191,7 +163,7 @@ def cuda(session: nox.Session) -> None:
 def xla(session: nox.Session) -> None:
     """torch 2.9.0 over the simulated driver, and torch_xla on its CPU plugin."""
     session.env.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
-    install(session, environment(session, "xla"))
+    install(session, "xla")
     wanted = "xla or test_compile.py or test_cuda.py or triton or contract or named or offloading"
     pytest(session, "native recent cuda xla", "-k", wanted)
 
@@ -199,8 +171,8 @@ def xla(session: nox.Session) -> None:
 @nox.session
 def oldest(session: nox.Session) -> None:
     """torch 2.6.0 over the simulated driver, on Python 3.10, and the patches for it."""
-    install(session, oldest_environment(session))
-    run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/patches.txt")
+    envs.after(envs.add_patch_tools, "torch2.6")
+    install(session, "torch2.6")
     wanted = "not patches or backport or either_series"
     ignored = (f"--ignore={name}" for name in ANY_TORCH if name not in QUICK_AUDIT)
     pytest(session, "native cuda patches backport", *ignored, WITHOUT_OPINFO, only=wanted)
@@ -209,8 +181,7 @@ def oldest(session: nox.Session) -> None:
 @nox.session(name="newest-python")
 def newest_python(session: nox.Session) -> None:
     """Python 3.14, with conda-forge's torch 2.10.0."""
-    folder = conda(session, "python3.14", "python=3.14", "pytorch=2.10.0=cpu_generic*", "pip")
-    install(session, folder / "bin" / "python")
+    install(session, "python3.14")
     others = files("fake_tensors fake_jobs races contract cards storing docs layout")
     pytest(session, "native recent", *QUERY_TESTS, *others, WITHOUT_OPINFO)
 
@@ -218,8 +189,7 @@ def newest_python(session: nox.Session) -> None:
 @nox.session(name="free-threaded")
 def free_threaded(session: nox.Session) -> None:
     """Python 3.14 without the GIL, with torch 2.16.0 over the simulated driver."""
-    python = conda(session, "python3.14t", "python=3.14.*=*_cp314t") / "bin" / "python"
-    install(session, environment(session, "free-threaded", python))
+    install(session, "free-threaded")
     tests = *NATIVE_TESTS, *files("import fake_tensors races"), "-k", "not (operators or triton)"
     pytest(session, "native recent saving cuda free_threaded", *tests)
 
@@ -227,11 +197,10 @@ def free_threaded(session: nox.Session) -> None:
 @nox.session
 def windows(session: nox.Session) -> None:
     """The Windows wheel of torch 2.16.0 under Wine."""
-    activate(session, environment(session, "cuda"))  # For the simulated driver's headers.
+    folder = envs.after(envs.add_windows_packages, "windows")
+    activate(session, "cuda")  # For the simulated driver's headers.
     session.env["TORCH_ACCEL_EXT_NATIVE"] = "off"
     run(session, "pip", "install", "-q", ".[test]")
-    folder = conda(session, "windows", "--platform=win-64", "python=3.11")
-    shutil.rmtree(folder / "lib", ignore_errors=True)  # Wine would take it for Lib.
     own_runtime = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"
     session.env.update(
         WINDOWS_PYTHON=str(folder / "python.exe"),
@@ -241,21 +210,14 @@ def windows(session: nox.Session) -> None:
         WINEDLLOVERRIDES=f"mscoree,mshtml,winedbg.exe=;{own_runtime}",
         KMP_AFFINITY="disabled",
     )
-    wanted, stamp = Path("requirements/windows.txt"), folder / "requirements.txt"
-    if not stamp.exists() or stamp.read_text() != wanted.read_text():
-        target = "--platform=win_amd64", "--python-version=3.11", "--only-binary=:all:", "--no-deps"
-        packages = folder / "Lib" / "site-packages"
-        run(session, "pip", "install", "-qU", *target, "--target", packages, "-r", wanted)
-        run(session, "winecfg", "-v", "win10")
-        shutil.copy(wanted, stamp)
+    run(session, "winecfg", "-v", "win10")
     pytest(session, "windows", *files("windows"))
 
 
 @nox.session
 def macos(session: nox.Session) -> None:
     """Compiles the C++ for arm64 macOS, against the Linux wheel's headers. Nothing is run."""
-    python = environment(session, "cpu")
-    session.run(python, "-m", "pip", "install", "-q", "ziglang==0.15.2")
+    python, zig = (envs.after(envs.set_up, name) / "bin/python" for name in ("cpu", "zig"))
     code = "import sysconfig as s; print(s.get_path('include'), s.get_path('purelib'), sep='\\n')"
     headers, packages = subprocess.check_output([python, "-c", code], text=True).splitlines()
     folders = (
@@ -270,48 +232,29 @@ def macos(session: nox.Session) -> None:
             source = Path(scratch, f"{unit}.cpp")
             source.write_text("".join(f'#include "{name}.cpp"\n' for name in units[unit]))
             paths = ["-Icsrc", *(f"-isystem{f}" for f in folders), "-o", f"{source}.o"]
-            session.run(python, "-m", "ziglang", "c++", *flags, *paths, source)
+            session.run(zig, "-m", "ziglang", "c++", *flags, *paths, source)
 
         units = runpy.run_path("torch_accel_ext/_native/compiler.py")["_UNITS"]
         list(pool.map(compile_one, units))
 
 
 def run_sanitized(session: nox.Session) -> None:
-    # Python is not linked with libstdc++, and ASan must find it at the start to see exceptions.
-    runtimes = [
-        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    with tempfile.TemporaryDirectory() as folder:
-        # A second copy of the package, without the binary that the first has.
-        copy = "pip", "install", "-q", "--no-deps", "--target", folder, "."
-        run(session, *copy, TORCH_ACCEL_EXT_NATIVE="off")
-        env = {
-            "PYTHONPATH": folder,
-            "TORCH_EXTENSIONS_DIR": f"{folder}/extensions",
-            "CXXFLAGS": f"{flags} -O1 -g1",
-            "LDFLAGS": flags,
-            "LD_PRELOAD": " ".join(runtimes),
-            "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leak by design.
-        }
-        run(session, "torch-accel-ext", "build", **env)
-        (binary,) = Path(folder).rglob("*.so")
-        if not all(name in binary.read_bytes() for name in (b"__asan_report", b"__ubsan_handle")):
-            session.error("the binary is not instrumented")
-        # ASan holds freed memory back, which the million calls would take for a leak.
-        # Under ASan, cuDNN does not find its own parts, and a fork may find ASan's allocator
-        # locked by another thread. The rest would only take time.
-        wanted = "not (million or cudnn or forks_while or training or other_types or compil"
-        wanted += " or mesh or fsdp or each_backend or in_place or overhead or loader or triton)"
-        tests = *NATIVE_TESTS, *files("fake_tensors fake_jobs races graphs"), "-k", wanted
-        pytest(session, "recent saving native cuda", *tests, **env)
+    (binary,) = (envs.after(envs.add_sanitized, "cuda") / "sanitized").rglob("*.so")
+    if not all(name in binary.read_bytes() for name in (b"__asan_report", b"__ubsan_handle")):
+        session.error("the binary is not instrumented")
+    # ASan holds freed memory back, which the million calls would take for a leak.
+    # Under ASan, cuDNN does not find its own parts, and a fork may find ASan's allocator
+    # locked by another thread. The rest would only take time.
+    wanted = "not (million or cudnn or forks_while or training or other_types or compil"
+    wanted += " or mesh or fsdp or each_backend or in_place or overhead or loader or triton)"
+    tests = *NATIVE_TESTS, *files("fake_tensors fake_jobs races graphs"), "-k", wanted
+    pytest(session, "recent saving native cuda", *tests, **envs.sanitized("cuda"))
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff and clang-format. mypy needs torch, so the cpu session runs it."""
-    activate(session, environment(session, "lint"))
+    activate(session, "lint")
     run(session, "ruff", "check", ".")
     run(session, "ruff", "format", "--check", ".")
     folders = map(Path, ("csrc", "test", "tools", "torch_accel_ext"))
@@ -324,11 +267,11 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def benchmark(session: nox.Session) -> None:
     """The figures in docs/performance.md."""
-    install(session, environment(session, "cuda"))
+    install(session, "cuda")
     failed = []
     for name in session.posargs or ("queries", "fakes", "audit_scale", "fit"):
         if name == "fit":
-            install(session, environment(session, "fit_all"))
+            install(session, "fit_all")
         try:
             run(session, "python", script := f"benchmarks/{name}.py")
         except nox.command.CommandFailed:
@@ -340,7 +283,7 @@ def benchmark(session: nox.Session) -> None:
 @nox.session
 def fit(session: nox.Session) -> None:
     """All real programs under `fit`. `-- published` prints the table of docs/fit.md instead."""
-    install(session, environment(session, "fit_all"))
+    install(session, "fit_all")
     if session.posargs == ["published"]:
         run(session, "pip", "install", "-q", "--no-deps", "-rrequirements/fit_published.txt")
         run(session, "python", "benchmarks/fit_published.py")
@@ -351,17 +294,16 @@ def fit(session: nox.Session) -> None:
 @nox.session
 def sweep(session: nox.Session) -> None:
     """All of OpInfo on four fake cards against the judge, and upstream's tests of graphs."""
-    install(session, environment(session, "cuda"))
+    install(session, "cuda")
     tests = *files("judge fake_tensors attention products"), "-k", "judge or in_place or torchs_own"
     pytest(session, "native cuda saving slow whole", *tests, "-rP", WHOLE_SWEEP="1")
-    install(session, oldest_environment(session))
+    install(session, "torch2.6")
     pytest(session, "backport suites", *files("upstream_graphs"), "-rP")
 
 
 @nox.session(name="xla-evaluation")
 def xla_evaluation(session: nox.Session) -> None:
     """The tables in docs/xla.md."""
-    with_xla = environment(session, "xla")
-    install(session, with_xla)
-    install(session, environment(session, "cuda"))
-    run(session, "python", "-m", "tools.xla_evaluation", with_xla, *session.posargs)
+    install(session, "xla")
+    install(session, "cuda")
+    run(session, "python", "-m", "tools.xla_evaluation", envs.python("xla"), *session.posargs)
