@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 import nox.command
@@ -27,20 +27,20 @@ _CONDA = {
 }
 _PYTHONS = {"torch2.6": "python3.10", "free-threaded": "python3.14t"}
 _IDLE = {"CXX": str(Path(__file__).with_name("idle-c++")), "TORCH_ACCEL_EXT_BUILD_TIMEOUT": "3600"}
-# On Linux, `nice` applies to one thread and its children.
-_thread = ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,))
+# On Linux, `nice` applies to one thread and its children. This pool drops its queue at exit.
+_thread = ThreadPool(1, os.nice, (19,))
 
 installed: set[str] = set()  # Those that have got the project in this run.
 
 
 @functools.cache
-def begin(step: Callable[[str], object], name: str) -> Future[object]:
-    return _thread.submit(step, name)
+def begin(step: Callable[[str], object], name: str) -> "AsyncResult[object]":
+    return _thread.apply_async(step, (name,))
 
 
 def after(step: Callable[[str], object], name: str) -> Path:
     """The environment's folder, once the step is done."""
-    begin(step, name).result()
+    begin(step, name).get()
     return ENVS / name
 
 
