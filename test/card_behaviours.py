@@ -467,6 +467,29 @@ def repeated_indices_have_a_gradient_beyond_bfloat16s_last_digit():
 
 
 @row()
+def atomic_sums_and_outer_scans_stop_at_bfloat16s_last_digit():
+    ids = torch.zeros(1000, dtype=torch.int64, device="cuda")
+    one, terms = ones(1, 2, dtype=torch.bfloat16), ones(1000, 2, dtype=torch.bfloat16)
+    places = ids[:, None].expand(terms.shape)
+    sums = [
+        lambda: one.index_add(0, ids, terms),
+        lambda: one[:, 0].clone().index_add_(0, ids, terms[:, 0]),
+        lambda: one.scatter_add(0, places, terms),
+        lambda: one.scatter_reduce(0, places, terms, "sum"),
+    ]
+    scans = lambda: terms.cumsum(0)[-1], lambda: (terms > 0).cumsum(0, dtype=terms.dtype)[-1]
+    for call in (*sums, *scans, lambda: one.scatter(0, places, 1, reduce="add")):
+        assert computed((call() == 256).all())
+    assert computed((terms.t().cumsum(1)[:, -1] > 900).all())
+    torch.use_deterministic_algorithms(True)
+    for call in sums:
+        assert computed((call() == 1000).all())
+    table, rows = one.repeat(1, 64), terms.repeat(1, 64)  # Wider than a warp.
+    for total in (table.index_add(0, ids, rows), table.index_put((ids,), rows, accumulate=True)):
+        assert computed((total == 256).all())
+
+
+@row()
 def fused_sgd_moves_every_half():
     weights = ones(40, dtype=torch.bfloat16)
     optimizer = torch.optim.SGD([weights], 0.25, momentum=0.5, fused=True)

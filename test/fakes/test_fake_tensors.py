@@ -62,6 +62,24 @@ def test_a_sample_of_operators_in_place_and_with_out_stays_on_the_fake(key):
         assert [found for op in sample for found in opinfo.escapes(op, torch.device(0))] == []
 
 
+def test_short_sums_in_half_precision_are_near_the_cpus():
+    """The card rounds after each term, which is the fake's own arithmetic."""
+    names = "index_add scatter scatter_add scatter_reduce cumsum cumprod"
+    ops = [op for op in opinfo.database() if op.name in names.split()]
+    assert len(ops) >= 6
+    calls = [(op, sample) for op in ops for sample in op.sample_inputs("cpu", torch.half)]
+    with on("H100"):
+        for op, sample in calls:
+            expected = op(sample.input, *sample.args, **sample.kwargs)
+            moved = sample.transform(
+                lambda value: value.cuda() if torch.is_tensor(value) else value
+            )
+            ways = [op, op.inplace_variant] if expected.dtype == torch.half else [op]
+            for way in ways:
+                found = way(moved.input, *moved.args, **moved.kwargs).cpu()
+                torch.testing.assert_close(found, expected, rtol=0.01, atol=0.05, equal_nan=True)
+
+
 @OTHER_TYPES
 def test_a_sample_of_operators_on_the_other_types(key, device):
     with on(key):

@@ -1,6 +1,7 @@
 """Where a card rounds half precision otherwise than the CPU, by much more than a last digit."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -33,16 +34,92 @@ def _every_element(call: Call) -> Any:
     return _in_float32(call, lists) if is_half else call.run()
 
 
+def _fits_a_warp(call: Call, indexed: list[int]) -> bool:
+    """Only for such slices does `index_put_` sum in float32, as Indexing.cu has it."""
+    first = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else -1
+    sizes = (n for d, n in enumerate(call["self"].shape) if d > first and d not in indexed)
+    return math.prod(sizes) <= (call.card.warp_size or 32)
+
+
 @rule("_index_put_impl_", Scope.CUDA, dtypes=HALVES)
 def _repeated_indices_sum_in_float32(call: Call) -> Any:
     data, values = call["self"], call["values"]
     if not (call["accumulate"] and data.dtype == values.dtype and data.dtype in HALVES):
         return call.run()
-    indices = (t.cpu() for t in call["indices"] if t is not None and t.dtype in _INTEGERS)
-    repeats = any(index.unique().numel() < index.numel() for index in indices)
+    indexed, repeats, dims = list[int](), False, itertools.count()
+    for index in call["indices"]:
+        is_mask = index is not None and index.dtype not in _INTEGERS
+        covered = [*itertools.islice(dims, index.dim() if is_mask else 1)]
+        if index is not None:
+            indexed += covered
+            repeats |= not is_mask and index.cpu().unique().numel() < index.numel()
     is_shared = data.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
     overlaps = is_shared or 0 in data.stride()  # A copy would hide that.
-    return _in_float32(call, ("self",), "values") if repeats and not overlaps else call.run()
+    is_wide = repeats and not overlaps and _fits_a_warp(call, indexed)
+    return _in_float32(call, ("self",), "values") if is_wide else call.run()
+
+
+def _places_and_terms(call: Call, strides: tuple[int, ...], dim: int) -> tuple[Tensor, Tensor]:
+    """What a scatter or an `index_add` adds, and where in the flat result."""
+    index = torch.atleast_1d(call["index"].cpu().long())
+    if "source" in call.arguments:
+        terms = call["source"].cpu()
+        index = index.view(-1, *[1] * (len(strides) - dim - 1)).expand(terms.shape)
+    elif "src" in call.arguments:
+        terms = torch.atleast_1d(call["src"].cpu())[tuple(map(slice, index.shape))]
+    else:
+        terms = torch.full_like(index, call["value"], dtype=call["self"].dtype)
+    places = index * strides[dim]
+    axes = torch.meshgrid([torch.arange(n, device="cpu") for n in index.shape], indexing="ij")
+    for other in set(range(len(strides))) - {dim}:
+        places += axes[other] * strides[other]
+    return places.flatten(), terms.flatten()
+
+
+@rule("index_add index_add_ scatter_add scatter_add_", Scope.CUDA, dtypes=HALVES)
+@rule("scatter scatter_ scatter_reduce scatter_reduce_", Scope.CUDA, dtypes=HALVES)
+def _atomic_sums_round_each_term(call: Call) -> Any:
+    """So ones stop at 256 in bfloat16. Deterministic mode goes through `index_put_`."""
+    data, dim = call["self"], call["dim"]
+    how = call.arguments.get("reduce", "sum" if "_add" in call.op else None)
+    if data.dtype not in HALVES or how not in ("add", "sum", "mean"):
+        return call.run()
+    total = data.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    result = call.run()
+    if not (data.dim() and data.numel() and call["index"].numel()):
+        return result
+    places, terms = _places_and_terms(call, total.stride(), dim := dim % data.dim())
+    is_sorted = torch.are_deterministic_algorithms_enabled() and "value" not in call.arguments
+    is_wide = is_sorted and ("src" in call.arguments or _fits_a_warp(call, [dim]))
+
+    def summed(start: Tensor, terms: Tensor) -> Tensor:
+        """In one dimension, the CPU rounds each term too."""
+        start = start.view(-1).float() if is_wide else start.view(-1)
+        if not call.arguments.get("include_self", True):
+            start[places] = 0
+        alpha = call.arguments.get("alpha", 1)
+        return start.index_add_(0, places, terms.to(start), alpha=alpha).to(data.dtype)
+
+    total = summed(total, terms)
+    if how == "mean":
+        total /= summed(torch.ones_like(total), torch.ones_like(terms))
+    return result.copy_(total.view(result.shape))
+
+
+@rule("cumsum cumsum_ cumprod cumprod_", Scope.CUDA)
+def _outer_scans_round_each_step(call: Call) -> Any:
+    """One thread walks each column, as in ScanUtils.cuh. The other scans are trees."""
+    data, dim = call["self"], call["dim"]
+    dtype = call["dtype"] or call.arguments.get("out", data).dtype
+    if dtype not in HALVES or dim in (-1, data.dim() - 1) or data.dim() < 2:
+        return call.run()
+    rows, result = data.to("cpu", dtype, copy=True), call.run()
+    if rows.numel() <= rows.size(dim):
+        return result
+    step = Tensor.add_ if call.op.startswith("cumsum") else Tensor.mul_
+    for last, row in itertools.pairwise(rows.unbind(dim)):
+        step(row, last)
+    return result.copy_(rows)
 
 
 @rule("mul mul_ div div_", Scope.CUDA, signatures=_MIXED)
