@@ -16,7 +16,7 @@ from tools import environments as envs
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = [
-    *("lint", "readme", "ahead", "cpu", "suites", "xla", "cuda", "oldest"),
+    *("lint", "ahead", "readme", "cpu", "suites", "xla", "cuda", "oldest"),
     *("newest-python", "free-threaded", "windows", "macos"),
 ]
 # uv compiles no bytecode, and importing torch without any is slow.
@@ -62,8 +62,12 @@ def run(session: nox.Session, *command: str | Path, **env: str) -> None:
     session.run("env", *command, env=env)
 
 
+installed: set[str] = set()  # The environments that have got the project from a session itself.
+
+
 def install(session: nox.Session, name: str) -> None:
-    envs.after(envs.add_project, name)
+    if name not in installed:
+        envs.after(envs.add_project, name)
     session.env.update(envs.variables(name), TORCH_ACCEL_EXT_NATIVE="require")
 
 
@@ -80,16 +84,6 @@ def pytest(session: nox.Session, suites: str, *arguments: str, only: str = "", *
     run(session, "pytest", *options, *(session.posargs or arguments), **env)
 
 
-@nox.session
-def readme(session: nox.Session) -> None:
-    """The README's test command, beside torch 2.13.0."""
-    if TEST_COMMAND not in Path("README.md").read_text():
-        session.error("the README has another test command")
-    activate(session, "cpu")
-    run(session, "sh", "-c", TEST_COMMAND, PYTEST_ADDOPTS=DURATIONS, CXXFLAGS=envs.STRICT)
-    envs.installed.add("cpu")
-
-
 FOR_CUDA = envs.add_project, envs.add_patch_tools, envs.add_libraries, envs.add_programs
 
 
@@ -97,7 +91,8 @@ FOR_CUDA = envs.add_project, envs.add_patch_tools, envs.add_libraries, envs.add_
 def ahead(session: nox.Session) -> None:
     """Queues what the later sessions need, in their order. They wait for it, and fail with it."""
     for step, name in (
-        *((envs.add_project, name) for name in ("cpu", "xla", "suites")),
+        (envs.set_up, "cpu"),
+        *((envs.add_project, name) for name in ("xla", "suites")),
         *((step, "cuda") for step in FOR_CUDA),
         (envs.set_up, "libcuda"),
         (envs.add_sanitized, "cuda"),
@@ -107,6 +102,16 @@ def ahead(session: nox.Session) -> None:
         (envs.set_up, "zig"),
     ):
         envs.begin(step, name)
+
+
+@nox.session
+def readme(session: nox.Session) -> None:
+    """The README's test command, beside torch 2.13.0."""
+    if TEST_COMMAND not in Path("README.md").read_text():
+        session.error("the README has another test command")
+    activate(session, "cpu")
+    run(session, "sh", "-c", TEST_COMMAND, PYTEST_ADDOPTS=DURATIONS, CXXFLAGS=envs.STRICT)
+    installed.add("cpu")
 
 
 @nox.session

@@ -7,6 +7,7 @@ import functools
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
@@ -26,11 +27,13 @@ _CONDA = {
     "windows": ["--platform=win-64", "python=3.11"],
 }
 _PYTHONS = {"torch2.6": "python3.10", "free-threaded": "python3.14t"}
+_CXXFLAGS = {
+    **dict.fromkeys(["xla", "suites", "python3.14"], "-O0"),  # It halves a build.
+    "free-threaded": "-Wno-maybe-uninitialized",  # GCC 12 suspects pybind's enums there.
+}
 _IDLE = {"CXX": str(Path(__file__).with_name("idle-c++")), "TORCH_ACCEL_EXT_BUILD_TIMEOUT": "3600"}
 # On Linux, `nice` applies to one thread and its children. This pool drops its queue at exit.
 _thread = ThreadPool(1, os.nice, (19,))
-
-installed: set[str] = set()  # Those that have got the project in this run.
 
 
 @functools.cache
@@ -88,12 +91,20 @@ def set_up(name: str) -> None:
     _uv_install(name, name)
 
 
+def _install_a_copy(name: str, *options: str | Path, **env: str) -> None:
+    """pip writes into the source, from which a session may be installing meanwhile."""
+    with tempfile.TemporaryDirectory() as folder:
+        junk = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "*.so")
+        source = shutil.copytree(".", Path(folder, "source"), ignore=junk)
+        pip_install(name, *options, f"{source}[test]", **env)
+
+
+@functools.cache
 def add_project(name: str) -> None:
     """That compiles it, with warnings as errors."""
-    if name not in installed:
-        set_up(name)
-        pip_install(name, ".[test]", CXXFLAGS=STRICT, TORCH_ACCEL_EXT_NATIVE="require", **_IDLE)
-        installed.add(name)
+    set_up(name)
+    flags = f"{STRICT} {_CXXFLAGS.get(name, '')}"
+    _install_a_copy(name, CXXFLAGS=flags, TORCH_ACCEL_EXT_NATIVE="require", **_IDLE)
 
 
 def add_libraries(name: str) -> None:
@@ -130,7 +141,7 @@ def sanitized(name: str) -> dict[str, str]:
 def add_sanitized(name: str) -> None:
     add_project(name)
     shutil.rmtree(folder := ENVS / name / "sanitized", ignore_errors=True)
-    pip_install(name, "--no-deps", "--target", folder, ".", TORCH_ACCEL_EXT_NATIVE="off")
+    _install_a_copy(name, "--no-deps", "--target", folder, TORCH_ACCEL_EXT_NATIVE="off")
     flags = {"CXXFLAGS": f"{SANITIZERS} -Og -g1", "LDFLAGS": SANITIZERS}
     run(python(name).with_name("torch-accel-ext"), "build", **sanitized(name), **flags, **_IDLE)
 
