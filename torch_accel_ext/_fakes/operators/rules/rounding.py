@@ -46,17 +46,19 @@ def _repeated_indices_sum_in_float32(call: Call) -> Any:
     data, values = call["self"], call["values"]
     if not (call["accumulate"] and data.dtype == values.dtype and data.dtype in HALVES):
         return call.run()
-    indexed, repeats, dims = list[int](), False, itertools.count()
+    indexed, dims = list[int](), itertools.count()
     for index in call["indices"]:
         is_mask = index is not None and index.dtype not in _INTEGERS
         covered = [*itertools.islice(dims, index.dim() if is_mask else 1)]
         if index is not None:
             indexed += covered
-            repeats |= not is_mask and index.cpu().unique().numel() < index.numel()
     is_shared = data.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
     overlaps = is_shared or 0 in data.stride()  # A copy would hide that.
-    is_wide = repeats and not overlaps and _fits_a_warp(call, indexed)
-    return _in_float32(call, ("self",), "values") if is_wide else call.run()
+    if overlaps or not indexed or not _fits_a_warp(call, indexed):
+        return call.run()
+    indices = (t.cpu() for t in call["indices"] if t is not None and t.dtype in _INTEGERS)
+    repeats = any(index.unique().numel() < index.numel() for index in indices)
+    return _in_float32(call, ("self",), "values") if repeats else call.run()
 
 
 def _places_and_terms(call: Call, strides: tuple[int, ...], dim: int) -> tuple[Tensor, Tensor]:
