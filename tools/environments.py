@@ -14,6 +14,8 @@ from pathlib import Path
 
 import nox.command
 
+from tools import commands
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_accel_ext"
 ENVS = CACHE / "envs"
 STRICT = "-Wall -Wextra -Wpedantic -Wsuggest-override -Werror"
@@ -28,7 +30,7 @@ _CONDA = {
 }
 _PYTHONS = {"torch2.6": "python3.10", "free-threaded": "python3.14t"}
 _CXXFLAGS = {
-    **dict.fromkeys(["xla", "suites", "python3.14"], "-O0"),  # It halves a build.
+    **dict.fromkeys(["xla", "suites", "python3.14"], "-O0"),  # For a quicker build.
     "free-threaded": "-Wno-maybe-uninitialized",  # GCC 12 suspects pybind's enums there.
 }
 _IDLE = {"CXX": str(Path(__file__).with_name("idle-c++")), "TORCH_ACCEL_EXT_BUILD_TIMEOUT": "3600"}
@@ -127,8 +129,7 @@ def sanitized(name: str) -> dict[str, str]:
     """The variables that select an instrumented copy of the package."""
     # Python is not linked with libstdc++, and ASan must find it at the start to see exceptions.
     runtimes = (
-        nox.command.run(["c++", f"-print-file-name={file}"], silent=True, external=True, log=False)
-        for file in ("libasan.so", "libstdc++.so")
+        commands.run("c++", f"-print-file-name={n}") for n in ("libasan.so", "libstdc++.so")
     )
     return {
         "PYTHONPATH": str(folder := ENVS / name / "sanitized"),
